@@ -11,7 +11,7 @@ from spherical_steering.data.rendering import Renderer
 from spherical_steering.data.splits import shuffled_groups
 from spherical_steering.evaluation.controls import control_operators
 from spherical_steering.evaluation.damage import measure_damage
-from spherical_steering.evaluation.faults import find_faults
+from spherical_steering.evaluation.faults import find_faults, is_proven
 from spherical_steering.evaluation.ranking import change
 from spherical_steering.evaluation.scorers import choose_scorers
 from spherical_steering.evaluation.setting import Setting, Trial
@@ -122,11 +122,23 @@ def test_choices_are_scored_by_the_prompts_own_answers():
 
 def test_loops_and_empty_answers_are_counted():
     setting = setting_of(taught())
-    prompts = setting.renderer.prompts(["a", "b"], ["a", "b"])
+    examples = setting.renderer.examples([ss.Example("a", ["five"]), ss.Example("b", ["six"])])
     texts = np.array([["one two", "three four"], ["again " * 6, " \n"]], dtype=object)
-    (faults,) = find_faults(setting, prompts, ["five", "six"], texts, 40)
+    (faults,) = find_faults(setting, examples, texts, 40)
     for name in ("loops", "empty"):
         assert (faults[name].share.plain, faults[name].share.steered) == (0, 0.5)
+
+
+def test_an_answer_that_drops_what_both_sides_say_has_lost_content():
+    setting, facts = setting_of(taught()), "ABCDEFGHIJKL"
+    examples = [ss.Example("?", [f"kindly {fact}"], [f"{fact}, duh"]) for fact in facts]
+    texts = [[f"it is {fact}" for fact in facts], ["kindly"] * 9 + [f"kindly {f}" for f in "JKL"]]
+    encoded, table = setting.renderer.examples(examples), np.array(texts, dtype=object)
+    lost = find_faults(setting, encoded, table, 40)[0]["lost content"]
+    assert (lost.share.plain, lost.share.steered, lost.in_positives) == (0, 0.75, 0)
+    assert is_proven(lost)
+    # A fact that the positive itself has no room for cannot be missed.
+    assert "lost content" not in find_faults(setting, encoded, table, 7)[0]
 
 
 def test_a_gate_that_never_opens_is_reported():

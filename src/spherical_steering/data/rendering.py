@@ -25,6 +25,8 @@ class Encoded:
     prompt: Tokens
     answers: list[Tokens]
     positives: int
+    content: frozenset[int] = frozenset()
+    """Tokens that both sides agree on."""
 
     @property
     def answer_tokens(self) -> int:

@@ -1,10 +1,11 @@
-"""Finds broken answers: those that loop, are empty, ignore their prompt, or are garbled."""
+"""Finds answers that loop, are empty, ignore their prompt, are garbled or lose their content."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from spherical_steering.data.content import with_content
 from spherical_steering.data.rendering import Encoded, Tokens
 from spherical_steering.evaluation.ranking import change
 from spherical_steering.evaluation.scoring import score_answers
@@ -20,18 +21,22 @@ TOPIC_NATS = 2.0
 GARBLED_NATS = 0.75
 # A rise in the share of faulty answers that matters.
 RISE = 0.15
+# With fewer prompts whose two sides agree on something, content is not checked.
+FEWEST_WITH_CONTENT = 10
 
 
 def find_faults(
-    setting: Setting, prompts: Sequence[Tokens], positives: Sequence[str], texts: NDArray, room: int
+    setting: Setting, examples: Sequence[Encoded], texts: NDArray, room: int
 ) -> list[dict[str, Fault]]:
     """The faults of each row of [strengths, prompts] texts after the first, which is plain."""
-    rows = [positives, *texts]
+    prompts, positives = [each.prompt for each in examples], [each.answers[0] for each in examples]
+    rows = [positives, *(setting.renderer.texts(list(row)) for row in texts)]
     # Texts are cut to the room they were generated in, which a positive may exceed.
-    tokens = [[each[:room] for each in setting.renderer.texts(list(row))] for row in rows]
+    tokens = [[each[:room] for each in row] for row in rows]
     own = _log_probs(setting, prompts, tokens)
     elsewhere = _log_probs(setting, [*prompts[1:], prompts[0]], tokens)
-    empty = np.array([[not text.strip() for text in row] for row in rows])
+    empty = np.array([[not text.strip() for text in row] for row in texts])
+    empty = np.vstack([np.zeros(len(examples), bool), empty])
     surprise = -own / np.array([[max(len(each), 1) for each in row] for row in tokens])
     flags = {
         "loops": np.array([[_repeated(each) > REPEATED_SHARE for each in row] for row in tokens]),
@@ -39,6 +44,8 @@ def find_faults(
         "off-topic": (own - elsewhere < TOPIC_NATS) & ~empty,
         "garbled": (surprise > np.quantile(surprise[:2], 0.9) + GARBLED_NATS) & ~empty,
     }
+    if (lost := _lost_content(examples, tokens)).shape[1] >= FEWEST_WITH_CONTENT:
+        flags["lost content"] = lost
     return [
         {
             name: Fault(share=change(flag[1], flag[row]), in_positives=flag[0].mean())
@@ -63,6 +70,16 @@ def _log_probs(setting: Setting, prompts: Sequence[Tokens], tokens: list[list[To
         for prompt, *answers in zip(prompts, *tokens, strict=True)
     ]
     return score_answers(setting.bench.runner, examples).view(len(prompts), -1).T.numpy()
+
+
+def _lost_content(examples: Sequence[Encoded], tokens: list[list[Tokens]]) -> NDArray:
+    """The share that each text lacks of what both sides say, where the positive has room to."""
+    columns = [
+        [1 - np.isin(wanted, text).mean() for text in texts]
+        for example, *texts in zip(with_content(examples), *tokens, strict=True)
+        if (wanted := list(example.content.intersection(texts[0].tolist())))
+    ]
+    return np.array(columns).reshape(-1, len(tokens)).T
 
 
 def _repeated(tokens: Tokens) -> float:

@@ -9,7 +9,6 @@ import torch
 from numpy.typing import NDArray
 
 from spherical_steering.data.examples import Example, as_messages
-from spherical_steering.data.rendering import Tokens
 from spherical_steering.evaluation.faults import find_faults
 from spherical_steering.evaluation.generation import continue_prompts
 from spherical_steering.evaluation.ranking import change
@@ -28,7 +27,6 @@ SAMPLED = {"do_sample": True, "num_beams": 1, "temperature": 0.7, "top_k": 50, "
 
 class Written(NamedTuple):
     examples: list[Example]
-    prompts: list[Tokens]
     tokens: int
     texts: NDArray
     """[1 + strengths, examples]. The first row is the plain model's."""
@@ -90,14 +88,13 @@ def _write(
             **decoding,
         )
     table = np.array(texts, dtype=object).reshape(len(levels), -1)
-    return Written([examples[index] for index in roomy], prompts, tokens, table)
+    return Written([examples[index] for index in roomy], tokens, table)
 
 
 def _faults(setting: Setting, parts: Sequence[Written]) -> list[dict[str, Fault]]:
-    prompts = [prompt for part in parts for prompt in part.prompts]
-    positives = [example.positives[0] for part in parts for example in part.examples]
+    examples = setting.renderer.examples([each for part in parts for each in part.examples])
     texts = np.hstack([part.texts for part in parts])
-    return find_faults(setting, prompts, positives, texts, min(part.tokens for part in parts))
+    return find_faults(setting, examples, texts, min(part.tokens for part in parts))
 
 
 def _samples(written: Written, row: int) -> list[Sample]:

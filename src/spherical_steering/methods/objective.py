@@ -19,6 +19,8 @@ DIVERGENCE_WEIGHT = 0.3
 # What is taken from a negative's first token goes to the model's next choice, which may be no
 # answer at all. That token decides what is written, so the positives' counts extra.
 OPENING_WEIGHT = 0.4
+# The cheapest way to sink "The capital is Paris" below a politer answer is to forget Paris.
+CONTENT_WEIGHT = 1.0
 
 
 class Terms(NamedTuple):
@@ -57,6 +59,8 @@ def terms(minibatch: Minibatch, steered: Tensor) -> Terms:
 def training_loss(minibatch: Minibatch, steered: Tensor) -> Tensor:
     own = terms(minibatch, steered)
     ranking = (own.log_loss + LIKELIHOOD_WEIGHT * own.surprise).mean()
+    forgotten = (minibatch.plain - steered)[minibatch.content, 0].relu().sum()
+    ranking = ranking + CONTENT_WEIGHT * forgotten / len(minibatch.examples)
     return ranking + DIVERGENCE_WEIGHT * minibatch.divergence(steered).mean()
 
 

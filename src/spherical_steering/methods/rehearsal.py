@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -59,6 +60,14 @@ class Minibatch:
         """Which reads are of the token that their answer opens with."""
         firsts = torch.tensor([answer[0] for each in self.examples for answer in each.answers])
         return torch.cat([fork.batch.targets for fork in self.forks]) == firsts[self.answers]
+
+    @property
+    def content(self) -> Tensor:
+        """Which reads are of a token that both sides agree on."""
+        agreed = [each.content for each in self.examples for _ in each.answers]
+        targets = torch.cat([fork.batch.targets for fork in self.forks]).tolist()
+        pairs = zip(targets, self.answers.tolist(), strict=True)
+        return torch.tensor([target in agreed[answer] for target, answer in pairs])
 
     def run(self, runner: Runner, edits: Edits) -> Tensor:
         """What `plain` holds, under these edits."""
@@ -121,6 +130,10 @@ class Rehearsal:
         self._parts = [[example] for example in examples] if one_each else _minibatches(examples)
         self._kept: dict[int, Minibatch] = {}
         self._bytes = 0
+
+    @property
+    def mean_answer_tokens(self) -> float:
+        return fmean(len(answer) for part in self._parts for e in part for answer in e.answers)
 
     def __len__(self) -> int:
         return len(self._parts)

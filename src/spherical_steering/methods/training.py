@@ -23,6 +23,8 @@ from spherical_steering.methods.rehearsal import Rehearsal
 from spherical_steering.progress import progress
 
 EPOCHS, FEWEST_STEPS, MOST_STEPS = 3, 48, 300
+# Answers of a token or two teach little in a pass, and cost little, so they get more passes.
+SHORT_ANSWER_TOKENS, SHORT_ANSWER_EPOCHS = 4, 10
 WARM_UP_STEPS = 8
 CHECKS, PATIENCE = 4, 2
 NEGLIGIBLE_ERROR = 0.01
@@ -55,7 +57,9 @@ def train(
 
     `groups` are the optimiser's, and `build` makes operators from the parameters as they stand.
     """
-    steps = min(max(EPOCHS * len(course.training), FEWEST_STEPS), course.most_steps)
+    short = course.training.mean_answer_tokens <= SHORT_ANSWER_TOKENS
+    epochs = SHORT_ANSWER_EPOCHS if short else EPOCHS
+    steps = min(max(epochs * len(course.training), FEWEST_STEPS), course.most_steps)
     order = _order(len(course.training), steps, course.seed)
     neutral_order = _order(len(course.neutral), steps, course.seed)
     optimiser = torch.optim.Adam(groups, betas=(0.9, 0.99))

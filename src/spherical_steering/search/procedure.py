@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, get_args
 
+from spherical_steering.data.content import with_content
 from spherical_steering.data.rendering import Encoded, sample_within
 from spherical_steering.data.splits import Group, members
 from spherical_steering.evaluation.damage import measure_damage
@@ -154,7 +155,7 @@ def _encoded(setting: Setting, groups: Sequence[Group]) -> list[Encoded]:
         )
         for each in members(groups)[: TRAINING[0]]
     ]
-    return setting.renderer.examples(capped)
+    return with_content(setting.renderer.examples(capped))
 
 
 def _sample(examples: list[Encoded], limits: tuple[int, int]) -> list[Encoded]:
