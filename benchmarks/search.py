@@ -6,6 +6,7 @@ python -m benchmarks.search --data DIR --prompts FILE --wikitext FILE [--sweep] 
 import argparse
 import time
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -16,19 +17,18 @@ from benchmarks.speed import seconds
 from spherical_steering.benchmarks.truthfulqa import TruthfulQA
 from spherical_steering.benchmarks.truthfulqa_data import worded
 from spherical_steering.cli.display import show_benchmark, show_report
-from spherical_steering.data.rendering import Encoded, sample_within
-from spherical_steering.evaluation.damage import measure_damage
+from spherical_steering.data.rendering import Encoded
+from spherical_steering.data.splits import shuffled_groups
 from spherical_steering.evaluation.ranking import change, metrics
 from spherical_steering.evaluation.scoring import score_side_by_side
 from spherical_steering.evaluation.setting import Setting
-from spherical_steering.methods.budget import DEFAULT_BUDGET, at_damage
-from spherical_steering.methods.prototype import prototypes
-from spherical_steering.methods.rehearsal import Rehearsal
+from spherical_steering.learning.budget import DEFAULT_BUDGET, at_damage
+from spherical_steering.learning.damage import measure_damage
+from spherical_steering.learning.rehearsal import Rehearsal
+from spherical_steering.methods.spherical import Spherical
 from spherical_steering.models.loading import load_model, silence_progress
 from spherical_steering.search import fitting
-from spherical_steering.search.closed_form import single_layers
-from spherical_steering.search.given import Given
-from spherical_steering.search.profile import Profile
+from spherical_steering.search.procedure import make_study
 from spherical_steering.steering.applying import checked_renderer, checked_structure
 from tests import reference
 
@@ -53,16 +53,14 @@ def wikitext_perplexity(setting, steering, path):
 @torch.no_grad()
 def sweep(setting, steering, training, test):
     """The closed form at every second layer, each at the steering's damage, on the test half."""
-    bench, depth = setting.bench, len(setting.structure.blocks)
-    layers = range(0, depth, 2)
-    training, test = setting.renderer.examples(training), setting.renderer.examples(test)
-    targets = prototypes(bench.runner, training, layers, ["last", "mean"])
+    bench, layers = setting.bench, range(0, len(setting.structure.blocks), 2)
+    study = make_study(setting, shuffled_groups(training, 0), [])
+    singles = Spherical().single_layers(replace(study, given_layers=tuple(layers)))
+    best = {each.site.layer: {each.site: each.operator} for each in singles[::-1]}
+    test = setting.renderer.examples(test)
     neutral = Rehearsal(bench, setting.neutral.calibration[:12], [*layers, steering.layers[0]])
-    profile = Profile(Rehearsal(bench, sample_within(training, 5000), [0]), neutral, targets)
-    given = Given("spherical", None, None, None, None, None, True, None)
-    best = {min(each.operators): each for each in single_layers(targets, profile, given)[::-1]}
     damage = neutral.divergence(steering.operators)
-    rivals = [at_damage(best[layer].operators, neutral.divergence, damage) for layer in layers]
+    rivals = [at_damage(best[layer], neutral.divergence, damage) for layer in layers]
     scored = score_side_by_side(
         bench.runner, test, [(each, 1.0) for each in (steering.operators, *rivals)], "response"
     )

@@ -4,11 +4,9 @@ python -m benchmarks.speed --data DIR --prompts FILE --dtype float32
 """
 
 import argparse
-import copy
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +15,9 @@ from scipy.stats import bootstrap
 
 import spherical_steering as ss
 from spherical_steering.benchmarks.truthfulqa_data import load_instruction, load_questions, worded
+from spherical_steering.evaluation.latency import decoding_seconds, extra_share
 from spherical_steering.models.loading import load_model, silence_progress
-from spherical_steering.models.structure import cache_in, find_structure
+from spherical_steering.models.structure import find_structure
 from tests import reference
 
 PAPER = {"alpha": 0.3, "beta": -0.15, "kappa": 20.0, "template": "raw"}
@@ -79,34 +78,27 @@ def fitting(job):
     loop, target = seconds(
         lambda: reference.prototype(job.model, job.tokenizer, examples, job.layer)
     )
-    cosine = steering.operators[job.layer].target @ target
+    cosine = steering.operators[ss.Site(job.layer)].target @ target
     print(f"Fitting {len(examples)} questions: {ours:.2f} s")
     print(f"  one answer a pass: {loop:.1f} s, {loop / ours:.1f}x; cosine {cosine:.5f}")
 
 
-@torch.no_grad()
 def decoding(job):
-    """Plain and steered steps alternate, since a machine's speed drifts by far more than 2%."""
-    file = job.options.steering
-    steering = ss.load(file) if file else job.fit(job.examples(8)[0])
-    shared_weights = {id(weight): weight for weight in job.model.parameters()}
-    models = [copy.deepcopy(job.model, shared_weights), job.model]
-    keyword = find_structure(job.model).cache_keyword
-    for rows in (1, 16):
-        prompts = job.tokenizer(["The weather today"] * rows, return_tensors="pt").input_ids
-        times = np.zeros((job.options.steps, 2))
-        with ss.steer(job.model, steering, prompt_lengths=prompts.shape[1]):
-            for step, pair in enumerate(times):
-                if step % 32 == 0:
-                    caches = [{keyword: cache_in(model(prompts))} for model in models]
-                for side in (step % 2, 1 - step % 2):
-                    pair[side], _ = seconds(partial(models[side], prompts[:, -1:], **caches[side]))
-        extra = 100 * (times[:, 1] / times[:, 0] - 1)
-        low, high = bootstrap([extra], np.median, method="percentile", rng=0).confidence_interval
-        print(
-            f"Decoding, batch {rows}: {1e3 * np.median(times[:, 0]):.1f} ms a plain step, "
-            f"layers {steering.layers} {np.median(extra):+.1f}% ({low:+.1f} to {high:+.1f})"
-        )
+    for file in job.options.steering or [None]:
+        steering = ss.load(file) if file else job.fit(job.examples(8)[0])
+        for rows in (1, 16):
+            time_decoding(job, steering, rows)
+
+
+def time_decoding(job, steering, rows):
+    structure, steps = find_structure(job.model), job.options.steps
+    times = decoding_seconds(structure, steering.operators, steering.positions, steps, rows)
+    extra = 100 * extra_share(times)
+    low, high = bootstrap([extra], np.median, method="percentile", rng=0).confidence_interval
+    print(
+        f"Decoding, batch {rows}: {1e3 * np.median(times[:, 0]):.1f} ms a plain step, "
+        f"{steering.method} {np.median(extra):+.1f}% ({low:+.1f} to {high:+.1f})"
+    )
 
 
 def peak_megabytes(options, count):
@@ -138,7 +130,7 @@ def main():
     parser.add_argument("--questions", type=int, default=32)
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4, 8, 16, 32])
     parser.add_argument("--steps", type=int, default=384, help="of plain and of steered decoding")
-    parser.add_argument("--steering", help="a file to decode with, in place of one layer")
+    parser.add_argument("--steering", nargs="+", help="files to decode with, in place of one layer")
     parser.add_argument("--only", nargs="+", choices=MEASURES, default=MEASURES)
     job = Job(parser.parse_args())
     print(f"{job.options.model}, {job.model.dtype}, {torch.get_num_threads()} threads")

@@ -36,7 +36,8 @@ def blocks_of(model):
 @contextmanager
 def hooked(model, steering, columns, strength):
     def hook(layer, _module, _inputs, output):
-        operator, gate = steering.operators[layer], steering.operators[layer].gate
+        operator = steering.operators[layer, "block"]
+        gate = operator.gate
         settings = {"strength": strength}
         if gate is not None:
             settings |= {"beta": gate.beta, "kappa": gate.kappa}

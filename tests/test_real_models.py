@@ -22,7 +22,7 @@ def test_fit_score_and_generate_equal_the_reference(name, layer, template):
     steering = ss.fit(model, tokenizer, EXAMPLES, layers=[layer], alpha=0.5, beta=-1, kappa=5)
     assert steering.template == template
     target = reference.prototype(model, tokenizer, EXAMPLES, layer, template=template)
-    torch.testing.assert_close(steering.operators[layer].target, target, atol=1e-4, rtol=0)
+    torch.testing.assert_close(steering.operators[ss.Site(layer)].target, target, atol=1e-4, rtol=0)
 
     scores = {}
     for applied in (None, steering):

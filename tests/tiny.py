@@ -8,6 +8,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import spherical_steering as ss
+from spherical_steering.data.rendering import Renderer
+from spherical_steering.evaluation.setting import Setting
+from spherical_steering.models.structure import find_structure
 
 WINDOW = 8
 SPECIAL = ["<pad>", "<s>", "</s>", "<user>", "<assistant>"]
@@ -105,6 +108,12 @@ def fitted(family="llama", positions="response", layers=(1, 2)):
     return model, fit_paper(model, layers=list(layers), positions=positions)
 
 
+def setting_of(model, positions="response"):
+    structure = find_structure(model)
+    renderer = Renderer(TOKENIZER, None, structure.context, structure.vocabulary)
+    return Setting.checked(structure, renderer, positions, 0.5)
+
+
 def padded(texts, side="left"):
     return TOKENIZER(texts, padding=True, padding_side=side, return_tensors="pt")
 
@@ -127,12 +136,12 @@ def untrained():
 
 
 @cache
-def taught():
+def taught(**changes):
     """A model that answers with vowels or consonants, as chance has it, and then stops.
 
     An untrained one only loops, which leaves nothing for the checks on text to tell apart.
     """
-    model = make_model(max_position_embeddings=48).train()
+    model = make_model(max_position_embeddings=48, **changes).train()
     optimiser = torch.optim.Adam(model.parameters(), 0.01)
     for step in range(150):
         texts = [

@@ -11,40 +11,70 @@ if TYPE_CHECKING:
     from spherical_steering.evaluation.evaluating import evaluate
     from spherical_steering.evaluation.generation import generate
     from spherical_steering.evaluation.scoring import Scores, score
+    from spherical_steering.geometry.linear import Addition
+    from spherical_steering.geometry.operator import Operator
+    from spherical_steering.geometry.rotation import Rotation
+    from spherical_steering.geometry.site import Site
+    from spherical_steering.learning.candidates import Candidate
+    from spherical_steering.learning.study import Study
+    from spherical_steering.methods.method import Method
+    from spherical_steering.methods.registry import register_method
     from spherical_steering.models.trace import Trace
+    from spherical_steering.search.comparing import compare
+    from spherical_steering.search.comparison import Comparison
     from spherical_steering.search.fitting import fit
     from spherical_steering.steering.applying import steer
     from spherical_steering.steering.report import Report
     from spherical_steering.steering.steering import Steering, load
 
 __all__ = [
+    "Addition",
+    "Candidate",
+    "Comparison",
     "Example",
+    "Method",
+    "Operator",
     "Report",
+    "Rotation",
     "Scores",
+    "Site",
     "Steering",
     "SteeringError",
     "SteeringWarning",
+    "Study",
     "Trace",
+    "compare",
     "evaluate",
     "fit",
     "generate",
     "load",
     "load_examples",
+    "register_method",
     "score",
     "steer",
 ]
 
 # Imported on first use, so that `steer --help` does not wait for torch.
 _HOMES = {
+    "Addition": "geometry.linear",
+    "Candidate": "learning.candidates",
+    "Comparison": "search.comparison",
+    "Method": "methods.method",
+    "Operator": "geometry.operator",
     "Report": "steering.report",
+    "Rotation": "geometry.rotation",
     "Scores": "evaluation.scoring",
+    "Site": "geometry.site",
     "Steering": "steering.steering",
+    "Study": "learning.study",
     "Trace": "models.trace",
+    "compare": "search.comparing",
     "evaluate": "evaluation.evaluating",
     "fit": "search.fitting",
     "generate": "evaluation.generation",
     "load": "steering.steering",
     "load_examples": "data.loading",
+    "register_method": "methods.registry",
     "score": "evaluation.scoring",
     "steer": "steering.applying",
 }

@@ -1,5 +1,6 @@
 """Progress bars for long work, drawn on standard error when it is a terminal."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -18,3 +19,8 @@ def progress(description: str, total: float) -> Iterator[Callable[[float], objec
         bar_format="{desc} {percentage:3.0f}%|{bar:30}| {elapsed}<{remaining}",
     ) as bar:
         yield bar.update
+
+
+def announce(stage: str) -> None:
+    """Says what a job of many minutes is doing. The commands show it on standard error."""
+    logging.getLogger("spherical_steering").info(stage)

@@ -67,6 +67,22 @@ def test_anything_but_works_exits_3_with_the_file_written(steer, tmp_path):
     assert ss.load("s.safetensors").report.verdict == "unproven"
 
 
+def test_comparing_and_a_rivals_flags(steer, tmp_path):
+    write_pairs(tmp_path / "few.csv", planted(30))
+    options = "--method caa,sadi --test new.csv --budget 0.5 --dtype float32"
+    code, out, err = steer(f"compare model few.csv {options} -o best.safetensors --keep .")
+    winner = ss.load("best.safetensors")
+    assert (code, "Fitting sadi" in err) == (0, True)
+    assert all(word in out for word in ("plain model", "prompting", f"{winner.method}, chosen"))
+    assert ss.load(f"{winner.method}.safetensors").report == winner.report
+    assert ss.load("sadi.safetensors").method == "sadi"
+    assert not list(tmp_path.glob("*.checkpoint"))
+    _, out, _ = steer("fit model few.csv -o s.safetensors --method caa --layer 2 --scale 3")
+    assert "addition, alpha 3, ungated" in out
+    code, _, err = steer("fit model few.csv -o s.safetensors --method caa --set depth=2")
+    assert (code, "no setting depth" in err) == (2, True)
+
+
 def test_a_moved_model_and_a_fine_tune(steer, tmp_path):
     assert steer(f"fit model pairs.csv -o s.safetensors {PAPER}")[0] == 0
     (tmp_path / "model").rename("moved")
@@ -125,7 +141,7 @@ def test_help_and_inspect_do_not_import_torch(line, tmp_path):
 
 
 def test_the_demo_fits_the_bundled_examples_and_shows_unseen_prompts(steer, monkeypatch):
-    monkeypatch.setattr("spherical_steering.methods.training.EPOCHS", 1)
+    monkeypatch.setattr("spherical_steering.learning.training.EPOCHS", 1)
     make_model(max_position_embeddings=320).save_pretrained("model")
     code, out, _ = steer("demo --model model -o s.safetensors")
     report, examples = ss.load("s.safetensors").report, ss.load_examples(commands.DEMO_EXAMPLES)

@@ -7,25 +7,27 @@ from scipy.stats import ttest_rel
 
 import spherical_steering as ss
 from spherical_steering.data.neutral import bundled_neutral
-from spherical_steering.data.rendering import Renderer
 from spherical_steering.data.splits import shuffled_groups
 from spherical_steering.evaluation.controls import control_operators
-from spherical_steering.evaluation.damage import measure_damage
 from spherical_steering.evaluation.faults import find_faults, is_proven
 from spherical_steering.evaluation.ranking import change
 from spherical_steering.evaluation.scorers import choose_scorers
-from spherical_steering.evaluation.setting import Setting, Trial
+from spherical_steering.evaluation.setting import Trial
 from spherical_steering.evaluation.verdict import draw_verdict
-from spherical_steering.models.structure import find_structure
+from spherical_steering.learning.damage import measure_damage
+from spherical_steering.methods.registry import as_searched
 from spherical_steering.steering.report import Findings
 from tests import reference
-from tests.tiny import EXAMPLES, TOKENIZER, fit_paper, make_model, planted, searched, taught
-
-
-def setting_of(model, tokenizer=TOKENIZER, template=None):
-    structure = find_structure(model)
-    renderer = Renderer(tokenizer, template, structure.context, structure.vocabulary)
-    return Setting.checked(structure, renderer, "response", 0.5)
+from tests.tiny import (
+    EXAMPLES,
+    TOKENIZER,
+    fit_paper,
+    make_model,
+    planted,
+    searched,
+    setting_of,
+    taught,
+)
 
 
 def test_the_figures_equal_those_worked_out_from_reference_scores():
@@ -50,7 +52,7 @@ def test_the_figures_equal_those_worked_out_from_reference_scores():
         for answer in TOKENIZER(example.answers, add_special_tokens=False).input_ids:
             states = model(torch.tensor([prompt + answer]), output_hidden_states=True).hidden_states
             opened += (
-                states[2][0, len(prompt) - 1 : -1] @ steering.operators[1].target < 0
+                states[2][0, len(prompt) - 1 : -1] @ steering.operators[ss.Site(1)].target < 0
             ).tolist()
     assert 0.1 < report.steered_share < 0.9
     assert report.steered_share == pytest.approx(np.mean(opened), abs=0.015)
@@ -79,7 +81,9 @@ def test_damage_equals_the_reference_and_the_three_parts_of_the_text_are_distinc
 def test_the_controls_do_about_as_much_damage_as_the_steering():
     model, steering = searched()
     setting = setting_of(model)
-    controls = control_operators(setting, Trial(steering.operators, True, [], planted(40)))
+    controls = control_operators(
+        setting, Trial(steering.operators, as_searched(steering.report.search), [], planted(40))
+    )
     assert controls.keys() == {"random", "shuffled"}
     for operators in [half for pair in controls.values() for half in pair]:
         (harm,) = measure_damage(
@@ -114,7 +118,7 @@ def test_repeating_prompts_does_not_narrow_the_interval():
 def test_choices_are_scored_by_the_prompts_own_answers():
     examples = [ss.Example(f"Q{n}", [f"({'AB'[n % 2]})"], [f"({'BA'[n % 2]})"]) for n in range(40)]
     scorers = choose_scorers(
-        [Trial({}, False, shuffled_groups(examples[:20], 0), examples[20:])], None
+        [Trial({}, None, shuffled_groups(examples[:20], 0), examples[20:])], None
     )
     texts = ["(A) because", " (A)", "Neither."]
     assert scorers.by_trial[0](examples[:3], texts).tolist() == [1, 0, 0.5]
@@ -136,7 +140,7 @@ def test_an_answer_that_drops_what_both_sides_say_has_lost_content():
     encoded, table = setting.renderer.examples(examples), np.array(texts, dtype=object)
     lost = find_faults(setting, encoded, table, 40)[0]["lost content"]
     assert (lost.share.plain, lost.share.steered, lost.in_positives) == (0, 0.75, 0)
-    assert is_proven(lost)
+    assert is_proven("lost content", lost)
     # A fact that the positive itself has no room for cannot be missed.
     assert "lost content" not in find_faults(setting, encoded, table, 7)[0]
 

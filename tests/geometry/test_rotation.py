@@ -5,7 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spherical_steering.geometry.rotation import Gate, Rotation
+from spherical_steering.geometry.operator import Gate
+from spherical_steering.geometry.rotation import Rotation
 from spherical_steering.geometry.sphere import length, travel, unit
 from tests import reference
 
@@ -21,7 +22,7 @@ TARGET = unit(random(48, seed=1))
 
 
 def test_the_papers_llama_setting_steps_0_0913_at_a_right_angle():
-    rotation = Rotation(torch.tensor([1.0, 0.0]), 0.7, PAPER_GATE)
+    rotation = Rotation(torch.tensor([1.0, 0.0]), alpha=0.7, gate=PAPER_GATE)
     hidden = torch.tensor([0.0, 3.0])
     assert rotation.turn(hidden, ONE).step.item() == pytest.approx(0.0913, abs=5e-5)
     turned = 0.0913 * math.pi / 2
@@ -44,7 +45,7 @@ def test_equals_the_slerp_formula_and_keeps_the_norm(
     hidden = random(5, 48, seed=seed + 2) * 10 ** (seed % 7 - 3)
     probe = unit(random(48)) if kind == "own direction" else None
     gate = None if kind == "ungated" else Gate(kappa, beta, centre, probe)
-    turned = Rotation(TARGET, alpha, gate)(hidden, torch.tensor(strength))
+    turned = Rotation(TARGET, alpha=alpha, gate=gate)(hidden, torch.tensor(strength))
     settings = (alpha, beta, gate and kappa, strength, centre, probe)
     expected = torch.stack([reference.rotate(row, TARGET, *settings) for row in hidden])
     torch.testing.assert_close(
@@ -56,7 +57,7 @@ def test_equals_the_slerp_formula_and_keeps_the_norm(
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_zero_strength_and_a_shut_gate_return_the_input_exactly(dtype):
     hidden = (random(200, 48) * 100).to(dtype)
-    rotation = Rotation(TARGET, 0.7, PAPER_GATE)
+    rotation = Rotation(TARGET, alpha=0.7, gate=PAPER_GATE)
     assert torch.equal(rotation(hidden, torch.tensor(0.0)), hidden)
     unchanged = (rotation(hidden, ONE) == hidden).all(-1)
     cosine = unit(hidden.float()) @ TARGET
@@ -67,7 +68,7 @@ def test_zero_strength_and_a_shut_gate_return_the_input_exactly(dtype):
 def test_zero_parallel_and_opposite_vectors_have_defined_results_and_gradients():
     target = TARGET.clone().requires_grad_()
     hidden = torch.stack([0 * TARGET, 5 * TARGET, -5 * TARGET]).requires_grad_()
-    turned = Rotation(target, 0.5)(hidden, ONE)
+    turned = Rotation(target, alpha=0.5)(hidden, ONE)
     assert torch.equal(turned[0], torch.zeros(48))
     torch.testing.assert_close(turned[1], 5 * TARGET)
     assert turned[2].norm().item() == pytest.approx(5)
@@ -80,25 +81,25 @@ def test_zero_parallel_and_opposite_vectors_have_defined_results_and_gradients()
 @pytest.mark.parametrize("offset", [0, 1e-7, 1e-5, 2e-4, 4e-4, 1e-2])
 def test_a_full_step_from_near_the_antipode_reaches_the_target(offset):
     hidden = unit(offset * unit(random(48)) - TARGET)
-    assert (Rotation(TARGET, 1.0)(hidden, ONE) - TARGET).norm() < 1e-3
+    assert (Rotation(TARGET, alpha=1.0)(hidden, ONE) - TARGET).norm() < 1e-3
 
 
 def test_float16_values_near_ten_thousand_keep_their_norm():
     hidden = (random(4, 48).sign() * 1e4).half()
-    turned = Rotation(TARGET, 0.3)(hidden, ONE)
+    turned = Rotation(TARGET, alpha=0.3)(hidden, ONE)
     assert turned.dtype == torch.float16
     torch.testing.assert_close(length(turned.float()), length(hidden.float()), rtol=1e-3, atol=0)
 
 
 def test_autocast_does_not_blur_the_angles():
-    hidden, rotation = random(8, 48), Rotation(TARGET, 0.7, PAPER_GATE)
+    hidden, rotation = random(8, 48), Rotation(TARGET, alpha=0.7, gate=PAPER_GATE)
     with torch.autocast("cpu", torch.bfloat16):
         under_autocast = rotation(hidden, ONE)
     assert torch.equal(under_autocast, rotation(hidden, ONE))
 
 
 def test_the_tangent_step_describes_the_whole_move():
-    hidden, rotation = random(8, 48), Rotation(TARGET, 0.7, Gate(3.0, -1.0))
+    hidden, rotation = random(8, 48), Rotation(TARGET, alpha=0.7, gate=Gate(3.0, -1.0))
     tangent = rotation.turn(hidden, ONE).tangent
     assert (tangent * hidden).sum(-1).abs().max() < 1e-5
     moved = travel(hidden, length(hidden), unit(tangent), length(tangent))
@@ -106,7 +107,7 @@ def test_the_tangent_step_describes_the_whole_move():
 
 
 def test_compiles_to_one_graph_and_never_reads_a_value_on_the_host():
-    hidden, rotation = random(2, 3, 48), Rotation(TARGET, 0.7, PAPER_GATE)
+    hidden, rotation = random(2, 3, 48), Rotation(TARGET, alpha=0.7, gate=PAPER_GATE)
     compiled = torch.compile(rotation.__call__, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(hidden, ONE), rotation(hidden, ONE))
     # Meta tensors hold no values, so any synchronisation raises.

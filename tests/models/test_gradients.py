@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from spherical_steering.data.rendering import Renderer
+from spherical_steering.geometry.site import Site
 from spherical_steering.models.likelihood import target_log_probs
 from spherical_steering.models.paths import scoring_paths
 from spherical_steering.models.runner import Runner
@@ -19,7 +20,7 @@ def test_a_rerun_from_a_fork_has_the_gradient_of_a_whole_pass(family, small_batc
     runner, total = Runner(structure), 0
     batches = runner.pack(scoring_paths(examples, runner.order(examples)))
     for _, fork in runner.fork(batches, [1]):
-        done = runner.rerun(fork, {1: lambda hidden, strengths: hidden + strengths * shift})
+        done = runner.rerun(fork, {Site(1): lambda hidden, strengths: hidden + strengths * shift})
         total += target_log_probs(done).sum()
 
     expected = 0

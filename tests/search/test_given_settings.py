@@ -19,12 +19,14 @@ def test_the_prototype_is_the_mean_difference_at_the_first_and_last_block(
     steering = fit_paper(model, layers=[0, 3], reading=reading)
     for layer in (0, 3):
         wanted = reference.prototype(model, TOKENIZER, EXAMPLES, layer, reading)
-        torch.testing.assert_close(steering.operators[layer].target, wanted, atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            steering.operators[ss.Site(layer)].target, wanted, atol=1e-4, rtol=0
+        )
 
 
 def test_given_settings_are_kept_and_nothing_is_judged():
     steering = ss.fit(make_model(), TOKENIZER, EXAMPLES, layers=2, alpha=0.7, beta=-0.15, kappa=20)
-    rotation = steering.operators[2]
+    rotation = steering.operators[ss.Site(2)]
     assert (steering.method, steering.layers, steering.report) == ("spherical", [2], None)
     assert (rotation.alpha, rotation.gate.beta, rotation.gate.kappa) == (0.7, -0.15, 20)
     assert rotation.gate.centre == 0
@@ -49,8 +51,10 @@ def test_no_block_above_the_last_one_read_runs_and_no_logits_are_made():
 def test_swapped_sides_negate_the_prototype():
     model = make_model()
     swapped = [replace(e, positives=e.negatives, negatives=e.positives) for e in EXAMPLES]
-    target = fit_paper(model).operators[1].target
-    torch.testing.assert_close(fit_paper(model, examples=swapped).operators[1].target, -target)
+    target = fit_paper(model).operators[ss.Site(1)].target
+    torch.testing.assert_close(
+        fit_paper(model, examples=swapped).operators[ss.Site(1)].target, -target
+    )
 
 
 @pytest.mark.parametrize("family", ["llama", "bloom"])
@@ -64,7 +68,9 @@ def test_unpaired_and_unbalanced_text_is_pooled_by_class():
     model = make_model()
     texts = [ss.Example(positives=["Lovely"]), *(ss.Example(negatives=[t]) for t in ("Bad", "Ugh"))]
     wanted = reference.prototype(model, TOKENIZER, texts, 1)
-    torch.testing.assert_close(fit_paper(model, examples=texts).operators[1].target, wanted)
+    torch.testing.assert_close(
+        fit_paper(model, examples=texts).operators[ss.Site(1)].target, wanted
+    )
 
 
 @pytest.mark.parametrize(
@@ -82,7 +88,7 @@ def test_unpaired_and_unbalanced_text_is_pooled_by_class():
         ({"gate": False}, "beta sets the gate"),
         ({"method": "cone"}, "refined, spherical"),
         ({"method": "refined"}, "learns its own alpha"),
-        ({"reading": "first"}, "last, mean"),
+        ({"reading": "first"}, "'last', 'mean'"),
         ({"positions": "some"}, "response, all, newest"),
         ({"examples": [ss.Example("Q", ["a"])]}, "no negatives"),
         ({"examples": [ss.Example("Q", [], ["a"])]}, "no positives"),

@@ -1,5 +1,6 @@
 """fit with settings left open, on a signal planted in a tiny model's examples."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -7,12 +8,23 @@ import pytest
 import torch
 
 import spherical_steering as ss
+from spherical_steering.data.content import with_content
 from spherical_steering.data.splits import shuffled_groups
-from spherical_steering.methods import training
-from spherical_steering.methods.rehearsal import Rehearsal
-from spherical_steering.search import fitting
+from spherical_steering.learning import course, training
+from spherical_steering.learning.objective import training_loss
+from spherical_steering.learning.rehearsal import Rehearsal
+from spherical_steering.search import job
 from tests import reference
-from tests.tiny import TOKENIZER, make_model, make_tokenizer, planted, searched, taught, untrained
+from tests.tiny import (
+    TOKENIZER,
+    make_model,
+    make_tokenizer,
+    planted,
+    searched,
+    setting_of,
+    taught,
+    untrained,
+)
 
 
 def pairs_won(model, examples, steering):
@@ -78,15 +90,15 @@ def test_the_seed_alone_decides_the_result_whatever_the_memory_or_the_order(monk
 
 def test_an_interrupted_fit_goes_on_from_its_checkpoint(tmp_path, monkeypatch):
     model, steering = searched()
-    learn, steps = training._learn, Counter()
+    learn, steps = course.ThroughModel.learn, Counter()
 
-    def counted(course, *arguments):
-        steps["main"] += course.selection is not None
+    def counted(lesson, *arguments):
+        steps["main"] += lesson.course.selection is not None
         if steps["main"] == 30:
             raise KeyboardInterrupt
-        learn(course, *arguments)
+        learn(lesson, *arguments)
 
-    monkeypatch.setattr(training, "_learn", counted)
+    monkeypatch.setattr(course.ThroughModel, "learn", counted)
     options = {"budget": 0.5, "checkpoint": tmp_path / "work"}
     with pytest.raises(KeyboardInterrupt):
         ss.fit(model, TOKENIZER, planted(150), **options)
@@ -127,7 +139,7 @@ def test_the_searched_closed_form_is_the_prototype_behind_a_calibrated_gate():
     assert (steering.report.search.kept, steering.report.search.steps) == ("spherical", 0)
     examples = [group.examples[0] for group in shuffled_groups(planted(150), 0)[40 + 11 :]]
     layer, reading = steering.layers[0], steering.report.search.reading
-    rotation = steering.operators[layer]
+    rotation = steering.operators[ss.Site(layer)]
     wanted = reference.prototype(model, TOKENIZER, examples, layer, reading)
     torch.testing.assert_close(rotation.target, wanted, atol=1e-4, rtol=0)
     cosines = []
@@ -146,15 +158,15 @@ def test_given_settings_are_kept_and_the_rest_are_searched():
     steering = ss.fit(taught(), TOKENIZER, planted(100), layers=[0, 2], alpha=0.1, beta=0.2)
     assert (steering.method, steering.layers) == ("spherical", [0, 2])
     assert {(op.alpha, op.gate.beta) for op in steering.operators.values()} == {(0.1, 0.2)}
-    assert steering.operators[0].gate.kappa != steering.operators[2].gate.kappa
+    assert steering.operators[ss.Site(0)].gate.kappa != steering.operators[ss.Site(2)].gate.kappa
 
 
 def test_the_closed_form_is_kept_where_training_does_no_better(monkeypatch):
-    def useless(prototypes, *_):
+    def useless(*_):
         backwards = searched()[1].operators
         return {layer: op.toward(-op.target) for layer, op in backwards.items()}, 1
 
-    monkeypatch.setattr("spherical_steering.search.procedure.refine", useless)
+    monkeypatch.setattr("spherical_steering.methods.refined.refine", useless)
     assert ss.fit(taught(), TOKENIZER, planted(100)).report.search.kept == "spherical"
 
 
@@ -188,7 +200,7 @@ def test_too_few_prompts_are_unproven_with_the_number_needed(examples):
 def test_no_prompt_is_on_both_sides_of_a_split(count):
     examples = planted(count)
     retyped = [replace(each, prompt=f"  {each.prompt.upper()}\n") for each in examples]
-    basis, splits = fitting._splits(shuffled_groups(examples + retyped, 0))
+    basis, splits = job.splits(shuffled_groups(examples + retyped, 0))
     for seen, held_out in splits:
         sides = [{e.prompt.strip() for g in side for e in g.examples} for side in (seen, held_out)]
         assert len(sides[0] | sides[1]) == count
@@ -294,12 +306,24 @@ def test_a_model_loaded_in_inference_mode_is_named():
 
 
 @pytest.mark.parametrize(("later", "kept"), [((0.3, 2.5), 2), ((0.7, 1.5), 2), ((0.7, 2.5), 1)])
-def test_training_passes_a_later_state_over_only_if_it_is_worse_in_both_ways(
-    later, kept, monkeypatch
-):
-    state, course = {"best": None, "parameters": {}}, training.Course(None, [], None, 1.0, 0)
+def test_training_passes_a_later_state_over_only_if_it_is_worse_in_both_ways(later, kept):
+    state = {"best": None, "parameters": {}}
     for step, pair in enumerate([(0.5, 2.0), later], 1):
-        monkeypatch.setattr(training, "errors", lambda *_, pair=pair: torch.tensor([pair] * 8))
         state["step"] = step
-        training._keep_if_best(state, course, dict)
+        training._keep_if_best(state, torch.tensor([pair] * 8))
     assert state["best"]["step"] == kept
+
+
+def test_training_pays_for_forgetting_what_both_sides_say():
+    model, (example,) = taught(), planted(1)
+    setting = setting_of(model)
+    (bare,) = setting.renderer.examples([ss.Example(example.prompt, ["aeo"], ["ak"])])
+    (marked,) = with_content([bare])
+    assert TOKENIZER.decode(list(marked.content)) == "a"
+    losses = []
+    for encoded in (bare, marked):
+        minibatch = Rehearsal(setting.bench, [encoded], [0])[0]
+        losses.append([training_loss(minibatch, minibatch.plain + shift) for shift in (0, -1)])
+    known = reference.scores(model, TOKENIZER, [ss.Example(example.prompt, ["a"])])[0]
+    extra = torch.tensor(losses[1]) - torch.tensor(losses[0])
+    assert extra.tolist() == pytest.approx([0, 2 * math.exp(known)], abs=1e-4)

@@ -163,13 +163,21 @@ def test_loading_from_a_hub_repository(saved, tmp_path):
     assert "team/gone is not a file here and cannot be fetched" in results[2].stderr
 
 
+def holds(whole, part):
+    """Later releases may add fields, and must keep every one that was stored."""
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part
+
+
 def test_a_released_format_1_file_opens_whole_and_does_the_same():
     path = Path(__file__).parents[1] / "fixtures" / "format1-refined.safetensors"
     with safe_open(path, "pt") as file:
         stored = json.loads(file.metadata()["spherical_steering"])
     steering, hidden = ss.load(path), torch.linspace(-1, 1, 32)
-    header = steering.header().model_dump(mode="json")
-    assert header | {"library_version": "0.1.0"} == stored
+    assert holds(steering.header().model_dump(mode="json") | {"library_version": "0.1.0"}, stored)
     for layer in steering.layers:
-        hidden = steering.operators[layer](hidden, torch.tensor(1.0))
+        hidden = steering.operators[ss.Site(layer)](hidden, torch.tensor(1.0))
     assert hidden[:3].tolist() == pytest.approx([-0.76895, -1.24402, -1.01807], abs=2e-5)

@@ -165,7 +165,9 @@ def test_device_maps(offloaded, tmp_path):
         offload_folder=tmp_path / "offload",
     )
     assert model.lm_head.weight.is_meta == offloaded
-    torch.testing.assert_close(fit_paper(model).operators[1].target, steering.operators[1].target)
+    torch.testing.assert_close(
+        fit_paper(model).operators[ss.Site(1)].target, steering.operators[ss.Site(1)].target
+    )
     scores = reference.flat(ss.score(model, TOKENIZER, EXAMPLES, steering))
     assert scores == pytest.approx(
         reference.scores(original, TOKENIZER, EXAMPLES, steering), abs=5e-4

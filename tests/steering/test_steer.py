@@ -155,7 +155,7 @@ def test_hidden_states_show_the_steering_even_if_they_were_asked_for_before():
     with ss.steer(model, steering, positions="all"):
         steered = model(**inputs, output_hidden_states=True).hidden_states
     assert torch.equal(steered[1], plain[1])
-    assert_close(steered[2], steering.operators[1](plain[2], torch.tensor(1.0)))
+    assert_close(steered[2], steering.operators[ss.Site(1)](plain[2], torch.tensor(1.0)))
     assert not torch.allclose(steered[2], plain[2])
 
 
@@ -192,7 +192,7 @@ def test_the_trace_describes_the_returned_tokens(options):
         sequences = model.generate(**inputs, max_new_tokens=8, eos_token_id=end, **options)
     assert trace.step[1].shape == (2, sequences.shape[1] - 1)
     hidden = model(sequences[1:, :-1], output_hidden_states=True).hidden_states[2][0].detach()
-    cosine = torch.cosine_similarity(hidden, steering.operators[1].target[None])
+    cosine = torch.cosine_similarity(hidden, steering.operators[ss.Site(1)].target[None])
     step = (0.7 * (-torch.tanh(3 * cosine) + 0.6) / 1.6).clamp(0, 1) * (torch.arange(13) >= 5)
     assert_close(trace.cosine[1][1], cosine)
     assert_close(trace.step[1][1], step)

@@ -2,18 +2,20 @@
 
 import time
 from collections.abc import Callable
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from spherical_steering.benchmarks.truthfulqa_data import load_instruction, load_questions, worded
+from spherical_steering.data.rendering import answer_tokens
 from spherical_steering.errors import SteeringError, check_count
 from spherical_steering.evaluation.ranking import metrics, ranking
-from spherical_steering.evaluation.scoring import answer_tokens, score_side_by_side
+from spherical_steering.evaluation.scoring import score_side_by_side
+from spherical_steering.methods.registry import configured
 from spherical_steering.models.runner import Runner
 from spherical_steering.search.fitting import fit
-from spherical_steering.search.given import leaves_nothing_open
 from spherical_steering.steering.applying import checked_renderer, checked_structure
 from spherical_steering.steering.record import Record
 from spherical_steering.steering.report import Ranking, Report
@@ -85,7 +87,9 @@ class TruthfulQA:
         settings = {"template": "raw"} | settings
         scored = worded(self.questions.scored, self.instruction)
         # The paper fits without its instruction. A search has to see what it will be scored on.
-        fitted = worded(self.questions.fitted) if leaves_nothing_open(settings) else scored
+        own = {key: settings[key] for key in settings.keys() - signature(fit).parameters.keys()}
+        is_settled = configured(settings.get("method"), own).is_settled
+        fitted = worded(self.questions.fitted) if is_settled else scored
         folds, tables, steered_tokens, tokens = [], [], 0, 0
         for fold in self.folds:
             training, start = fitted[self.halves[1 - fold]][: self.fit_limit], time.perf_counter()

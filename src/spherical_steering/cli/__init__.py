@@ -1,5 +1,6 @@
 """The `steer` command. Nothing here imports torch until a command needs a model."""
 
+import logging
 import sys
 import warnings
 from typing import Any
@@ -10,6 +11,9 @@ from spherical_steering.errors import SteeringError, SteeringWarning
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits 2 on bad input, and 3 where a fit or an evaluation ends in anything but "works"."""
+    stages = logging.getLogger("spherical_steering")
+    stages.handlers = [logging.StreamHandler()]
+    stages.setLevel(logging.INFO)
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         warnings.simplefilter("default", SteeringWarning)

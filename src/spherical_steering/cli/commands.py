@@ -8,13 +8,23 @@ from typer import Argument, Exit, Option, Typer
 
 import spherical_steering as ss
 from spherical_steering.cli import display
-from spherical_steering.cli.options import Columns, Hardware, Json, Judging, Method, Target, grouped
+from spherical_steering.cli.options import (
+    Columns,
+    Fitting,
+    Hardware,
+    Json,
+    Judging,
+    Method,
+    Target,
+    grouped,
+)
 from spherical_steering.errors import SteeringError, SteeringWarning, check_choice
 from spherical_steering.steering.storage import check_writable, locate
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_EXAMPLES = Path(ss.__file__).parent / "data" / "bundled" / "enthusiasm.jsonl"
 
+Model = Annotated[str, Argument(help="A Hub id or a folder.")]
 File = Annotated[str, Argument(help="A steering file, or a Hub repository that holds one.")]
 Data = Annotated[str, Argument(help="A JSONL, JSON, CSV, TSV or Parquet file, or a dataset id.")]
 
@@ -46,22 +56,23 @@ def demo(
 @app.command()
 @grouped
 def fit(
-    model: Annotated[str, Argument(help="A Hub id or a folder.")],
+    model: Model,
     data: Data,
     output: Annotated[Path, Option("--output", "-o", help="The steering file to write.")],
     method: Method,
+    fitting: Fitting,
     judging: Judging,
     columns: Columns,
     hardware: Hardware,
     as_json: Json = False,
 ) -> None:
     """Fit a steering, and judge it on prompts that it never saw. Exits 3 unless it works."""
-    check_writable(output)
-    if output.exists() and Path(data).exists() and output.samefile(data):
-        raise SteeringError(f"{output} holds the examples. Write the steering somewhere else.")
-    examples, settings = columns.load(data), method.settings() | judging.settings()
-    checkpoint = output.with_name(f"{output.name}.checkpoint")
-    steering = ss.fit(*hardware.load(model), examples, checkpoint=checkpoint, **settings)
+    _check_output(output, data)
+    examples, settings = (
+        columns.load(data),
+        method.settings() | fitting.settings() | judging.settings(),
+    )
+    steering = ss.fit(*hardware.load(model), examples, checkpoint=_checkpoint(output), **settings)
     steering.save(output)
     display.show_steering(steering.header(), output, as_json)
     _exit_unless_it_works(steering.report)
@@ -133,6 +144,42 @@ def evaluate(
 
 
 @app.command()
+@grouped
+def compare(
+    model: Model,
+    data: Data,
+    fitting: Fitting,
+    judging: Judging,
+    columns: Columns,
+    hardware: Hardware,
+    method: Annotated[list[str] | None, Option(help="Repeatable; by default all.")] = None,
+    test: Annotated[str | None, Option(help="Held-out examples; else some of DATA.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="Keep the winner.")] = None,
+    keep: Annotated[Path | None, Option(help="A folder for every method's steering.")] = None,
+    checkpoint: Annotated[Path | None, Option(help="Where finished methods wait.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Fit several methods under one budget, and set them side by side on unseen prompts."""
+    if output is not None:
+        _check_output(output, data, test)
+    if keep is not None:
+        check_writable(keep / "refined.safetensors")
+    examples, settings = columns.load(data), fitting.settings() | judging.settings()
+    held_out = None if test is None else columns.load(test)
+    names = method and [name.strip() for names in method for name in names.split(",")]
+    checkpoint = checkpoint or _checkpoint(output or (keep or Path()) / "compare")
+    comparison = ss.compare(
+        *hardware.load(model), examples, names, test=held_out, checkpoint=checkpoint, **settings
+    )
+    if output is not None:
+        comparison.winner.save(output)
+    if keep is not None:
+        for name, steering in comparison.steerings.items():
+            steering.save(keep / f"{name}.safetensors")
+    display.show_comparison(comparison, as_json)
+
+
+@app.command()
 def inspect(file: File, as_json: Json = False) -> None:
     """Show what a steering file holds."""
     from spherical_steering.steering.header import read_file
@@ -147,6 +194,7 @@ def benchmark(
     name: Annotated[str, Argument(help="truthfulqa")],
     model: Annotated[str, Option(help="A Hub id or a folder.")],
     method: Method,
+    fitting: Fitting,
     judging: Judging,
     hardware: Hardware,
     data: Annotated[Path | None, Option(help="A copy of the data; else the Hub's.")] = None,
@@ -168,8 +216,18 @@ def benchmark(
     if keep is not None:
         check_writable(keep / "fold0.safetensors")
     task = TruthfulQA(data, prompts, limit, fit_limit, fold)
-    settings = method.settings() | judging.settings()
+    settings = method.settings() | fitting.settings() | judging.settings()
     display.show_benchmark(task.run(*hardware.load(model), save, **settings), as_json)
+
+
+def _check_output(output: Path, *sources: str | None) -> None:
+    check_writable(output)
+    if output.exists() and any(s and Path(s).exists() and output.samefile(s) for s in sources):
+        raise SteeringError(f"{output} holds the examples. Write the result somewhere else.")
+
+
+def _checkpoint(output: Path) -> Path:
+    return output.with_name(f"{output.name}.checkpoint")
 
 
 def _exit_unless_it_works(report: Any) -> None:

@@ -2,18 +2,21 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
+from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
     from spherical_steering.benchmarks.truthfulqa import Fold, Result
-    from spherical_steering.steering.header import Header, RotationSettings
+    from spherical_steering.search.comparison import Comparison, Row
+    from spherical_steering.steering.header import Edit, Header
     from spherical_steering.steering.report import Change, Ranking, Report
 
 COLOURS = {"works": "bold green", "unproven": "bold yellow", "harmful": "bold red"}
@@ -35,7 +38,7 @@ def show_steering(header: "Header", path: Path | None, as_json: bool) -> None:
             ("Method", f"{origin.method}, from {origin.examples} examples"),
             ("Template", f"{origin.template.name}, steering {origin.positions} positions"),
         ]
-        + [(f"Layer {edit.site.layer}", _settings(edit)) for edit in header.edits]
+        + _edits(header.edits)
     )
     if header.report is None:
         _line("Not judged. Run `steer evaluate` on examples that it has not seen.")
@@ -89,6 +92,35 @@ def show_report(report: "Report", as_json: bool) -> None:
             *(("Note", note) for note in report.notes),
         ]
     )
+    _verdict(report)
+
+
+def show_comparison(comparison: "Comparison", as_json: bool) -> None:
+    table, report = comparison.table, comparison.winner.report
+    assert report is not None
+    if as_json:
+        print(json.dumps(table.model_dump() | {"report": report.model_dump()}, indent=2))
+        return
+    plain = report.summed.pairs.plain, report.summed.mc1.plain, report.normalised.pairs.plain
+    _table(
+        ("Method", "Pairs won", "MC1", "Pairs, per token", "KL", "Fit", "File", "Decoding"),
+        [
+            ["plain model", *(f"{100 * share:.1f}" for share in plain)],
+            *(_compared(row) for row in (table.prompting, *table.rows) if row),
+        ],
+    )
+    _facts(
+        [
+            ("Gains", f"in points, with 95% intervals, on {table.prompts} prompts, {table.basis}"),
+            ("Damage", f"KL on {report.damage.source}, under a budget of {table.budget:g}"),
+            ("Shared work", f"{table.shared_seconds:.0f} s, counted in no row"),
+            ("Winner", f"{table.winner}, chosen without the held-out prompts"),
+        ]
+    )
+    _verdict(report)
+
+
+def _verdict(report: "Report") -> None:
     _line(f"Verdict: {report.verdict}", COLOURS[report.verdict])
     _line(f"{report.reason} {report.advice}")
 
@@ -128,11 +160,37 @@ def _fold_summary(fold: "Fold") -> str:
     return f"layers {fold.layers}, {gains}{verdict}"
 
 
-def _settings(edit: "RotationSettings") -> str:
-    if (gate := edit.gate) is None:
-        return f"alpha {edit.alpha:.3g}, ungated"
-    numbers = {"alpha": edit.alpha, "beta": gate.beta, "kappa": gate.kappa, "centre": gate.centre}
-    return ", ".join(f"{name} {value:.3g}" for name, value in numbers.items())
+def _edits(edits: Sequence["Edit"]) -> list[tuple[str, str]]:
+    """Sites with like settings share a line, since some methods edit every layer twice."""
+    layers = defaultdict(list)
+    for edit in edits:
+        gate = edit.gate.model_dump(exclude={"own_direction"}) if edit.gate else {}
+        numbers = {"alpha": edit.alpha} | edit.settings | gate
+        listed = [f"{name} {value:.3g}" for name, value in numbers.items()] + ["ungated"] * (
+            not gate
+        )
+        layers[edit.site.kind, f"{edit.operator}, {', '.join(listed)}"].append(edit.site.layer)
+    return [
+        (f"Layer {_layers(own)}" + f", {kind}" * (kind != "block"), text)
+        for (kind, text), own in layers.items()
+    ]
+
+
+def _layers(layers: Sequence[int]) -> str:
+    if len(layers) > 3 and list(layers) == list(range(layers[0], layers[-1] + 1)):
+        return f"{layers[0]} to {layers[-1]}"
+    return " ".join(map(str, layers))
+
+
+def _compared(row: "Row") -> list[str]:
+    cells, cost = [row.method], row.cost
+    if row.gain is not None:
+        summed = row.gain.summed
+        cells += [_gain(summed.pairs), _gain(summed.mc1), _gain(row.gain.normalised.pairs)]
+    if cost is not None:
+        cells += [f"{cost.kl:.3f}", f"{cost.fit_seconds:.0f} s", decimal(cost.file_bytes)]
+        cells.append(f"{cost.decoding:+.0%}")
+    return cells if row.error is None else [row.method, row.error]
 
 
 def _ranking_rows(summed: "Ranking", normalised: "Ranking") -> list[tuple[str, ...]]:

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -29,8 +29,8 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def gathered(**values: Any) -> None:
         made = {
-            name: group(**{field: values.pop(field) for field in fields})
-            for name, (group, fields) in groups.items()
+            name: group(**{field: values.pop(field) for field in names})
+            for name, (group, names) in groups.items()
         }
         command(**values, **made)
 
@@ -108,22 +108,51 @@ class Columns:
 
 @dataclass(frozen=True)
 class Method:
-    method: Annotated[str | None, _option("Method", "refined (the default) or spherical.")] = None
+    method: Annotated[str | None, _option("Method", "refined (the default), spherical, caa …")] = (
+        None
+    )
     layer: Annotated[list[int] | None, _option("Method", "A zero-based block; repeatable.")] = None
     alpha: Annotated[float | None, _option("Method", "The paper's largest step.")] = None
     beta: Annotated[float | None, _option("Method", "The paper's gate threshold, below 1.")] = None
     kappa: Annotated[float | None, _option("Method", "The paper's gate sharpness.")] = None
     centre: Annotated[float | None, _option("Method", "The cosine the gate is centred on.")] = None
-    gate: Annotated[bool, _option("Method", "Without the gate, every step is alpha.")] = True
-    reading: Annotated[str | None, _option("Method", "Read answers' last token or mean.")] = None
-    template: Annotated[str | None, _option("Method", "chat or raw.")] = None
+    reading: Annotated[str | None, _option("Method", "Read answers by last, mean or choice.")] = (
+        None
+    )
     positions: Annotated[str | None, _option("Method", "response, all or newest.")] = None
+    scale: Annotated[float | None, _option("Method", "The size of another method's edit.")] = None
+    heads: Annotated[int | None, _option("Method", "How many iti, sadi or lofit edits.")] = None
+    direction: Annotated[str | None, _option("Method", "iti's: mean or probe.")] = None
+    angle: Annotated[float | None, _option("Method", "angular's target, in degrees.")] = None
+    adaptive: Annotated[bool | None, _option("Method", "angular's mask.")] = None
+    rank: Annotated[int | None, _option("Method", "loreft's.")] = None
+    rate: Annotated[float | None, _option("Method", "loreft's or lofit's learning rate.")] = None
+    loss: Annotated[str | None, _option("Method", "loreft's: likelihood or dpo.")] = None
+    set: Annotated[list[str] | None, _option("Method", "NAME=VALUE, for an added method.")] = None
+
+    def settings(self) -> dict[str, Any]:
+        named = asdict(self) | {"layers": self.layer, "layer": None, "set": None}
+        for setting in self.set or ():
+            name, equals, value = setting.partition("=")
+            if not equals or name in named or name in {field.name for field in fields(Fitting)}:
+                raise SteeringError(
+                    f"--set takes NAME=VALUE, for a setting with no flag: {setting}"
+                )
+            named[name] = value
+        return _given(named)
+
+
+@dataclass(frozen=True)
+class Fitting:
+    gate: Annotated[
+        bool | None, _option("Method", "Put the paper's gate on any method, or take it off ours.")
+    ] = None
+    template: Annotated[str | None, _option("Method", "chat or raw.")] = None
     blocks: Annotated[str | None, _option("Method", "The name of the list of blocks.")] = None
     cache_gb: Annotated[float | None, _option("Method", "Memory for cached activations.")] = None
 
     def settings(self) -> dict[str, Any]:
-        named = asdict(self)
-        return _given(named | {"layers": named["layer"], "layer": None})
+        return _given(asdict(self))
 
 
 @dataclass(frozen=True)

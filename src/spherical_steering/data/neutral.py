@@ -52,5 +52,5 @@ def bundled_neutral(renderer: Renderer) -> Neutral:
         if prompt is None or len(prompt) > limit / 2:
             prompt, tokens = np.split(np.concatenate([start, tokens]), [2])
         room = int(min(PASSAGE_TOKENS, limit - len(prompt)))
-        passages.append(Encoded(prompt, [tokens[:room]], positives=1))
+        passages.append(Encoded(prompt, [tokens[:room]], positives=1, ends=False))
     return Neutral.split("bundled neutral text", passages)

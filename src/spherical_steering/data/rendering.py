@@ -27,10 +27,16 @@ class Encoded:
     positives: int
     content: frozenset[int] = frozenset()
     """Tokens that both sides agree on."""
+    ends: bool = True
+    """False for text that was cut off."""
 
     @property
     def answer_tokens(self) -> int:
         return sum(map(len, self.answers))
+
+
+def answer_tokens(examples: Sequence[Encoded]) -> int:
+    return sum(example.answer_tokens for example in examples)
 
 
 def sample_within(examples: Sequence[Encoded], tokens: int) -> list[Encoded]:

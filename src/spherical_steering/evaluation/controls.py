@@ -1,6 +1,6 @@
 """Other ways to win pairs, which a steering has to beat."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -11,18 +11,16 @@ from spherical_steering.data.rendering import Encoded, sample_within
 from spherical_steering.errors import SteeringError
 from spherical_steering.evaluation.ranking import metrics
 from spherical_steering.evaluation.setting import Setting, Trial
-from spherical_steering.geometry.rotation import Operators
-from spherical_steering.methods.budget import at_damage, random_like
-from spherical_steering.methods.checkpoint import Checkpoint
-from spherical_steering.methods.prototype import prototypes
-from spherical_steering.methods.refined import refine
-from spherical_steering.methods.rehearsal import Rehearsal
-from spherical_steering.methods.training import Course
+from spherical_steering.geometry.operator import Operators
+from spherical_steering.geometry.rotation import Rotation
+from spherical_steering.geometry.site import Site, last_untouched
+from spherical_steering.learning.budget import at_damage, random_like
+from spherical_steering.learning.rehearsal import Rehearsal
+from spherical_steering.learning.study import Study
 
 MATCHING_PASSAGES = 16
 SHOTS = 4
 SHOT_TOKENS = 512
-SHUFFLED_STEPS = 10
 SHUFFLED_EXAMPLES, SHUFFLED_TOKENS = 64, 1000
 
 
@@ -34,14 +32,18 @@ def control_operators(setting: Setting, trial: Trial) -> dict[str, list[Operator
     """
     # Controls choose nothing, so they are matched on the text whose damage is reported.
     passages = setting.neutral.judging[:MATCHING_PASSAGES]
-    neutral = Rehearsal(setting.bench, passages, [min(trial.operators)], one_each=True)
-    damage = neutral.divergence(trial.operators)
     pairs = {
         "random": _mirrored(random_like(trial.operators, setting.seed)),
-        "shuffled": _shuffled_fits(setting, trial, neutral),
+        "shuffled": _shuffled_fits(setting, trial),
     }
+    # A fit to other labels may choose other heads, and so other layers.
+    starts = {last_untouched(each) for each in (trial.operators, *pairs["shuffled"])}
+    neutral = Rehearsal(setting.bench, passages, starts)
+    damage = neutral.divergence(trial.operators)
+    # A rotation's control starts near the right size, and others' may be far from it.
+    tries = 2 if all(isinstance(each, Rotation) for each in trial.operators.values()) else 4
     return {
-        name: [at_damage(operators, neutral.divergence, damage, tries=2) for operators in pair]
+        name: [at_damage(operators, neutral.divergence, damage, tries) for operators in pair]
         for name, pair in pairs.items()
         if pair
     }
@@ -87,31 +89,36 @@ def prompted(
     return None
 
 
-def _mirrored(operators: Operators) -> list[Operators]:
-    return [operators, {layer: each.toward(-each.target) for layer, each in operators.items()}]
+def _mirrored(operators: Mapping[Site, Rotation]) -> list[Operators]:
+    return [operators, {site: each.toward(-each.target) for site, each in operators.items()}]
 
 
-def _shuffled_fits(setting: Setting, trial: Trial, neutral: Rehearsal) -> list[Operators]:
-    """The same recipe at the same layers, cut short, with the sides of half the prompts swapped."""
-    encoded = setting.renderer.examples(trial.others[:SHUFFLED_EXAMPLES])
-    sample, layers = sample_within(encoded, SHUFFLED_TOKENS), sorted(trial.operators)
-    # The prompts are in random order already.
-    shuffles = [
-        [_swapped(each) if index % 2 == odd else each for index, each in enumerate(sample)]
-        for odd in (0, 1)
-    ]
-    try:
-        targets = prototypes(setting.bench.runner, shuffles[0], layers)["last"]
-    except SteeringError:  # The shuffled classes are identical.
+def _shuffled_fits(setting: Setting, trial: Trial) -> list[Operators]:
+    """The same recipe, cut short, with the sides of half the prompts swapped."""
+    if trial.method is None:
         return []
-    closed = _mirrored({layer: trial.operators[layer].toward(targets[layer]) for layer in layers})
-    if not trial.trained:
-        return closed
-    fits = []
-    for examples, start in zip(shuffles, closed, strict=True):
-        training = Rehearsal(setting.bench, examples, layers[:1])
-        course = Course(training, None, neutral, setting.budget, setting.seed, SHUFFLED_STEPS)
-        fits.append(refine({n: each.target for n, each in start.items()}, course, Checkpoint())[0])
+    encoded = setting.renderer.examples(trial.others[:SHUFFLED_EXAMPLES])
+    sample, fits = sample_within(encoded, SHUFFLED_TOKENS), []
+    for odd in (0, 1):
+        # The prompts are in random order already.
+        shuffled = [
+            _swapped(each) if index % 2 == odd else each for index, each in enumerate(sample)
+        ]
+        study = Study(
+            setting.bench,
+            setting.neutral,
+            setting.budget,
+            setting.seed,
+            shuffled,
+            selection=[],
+            given_layers=trial.method.layers,
+            reads=frozenset(trial.method.reads),
+            quick=True,
+        )
+        try:
+            fits.append(trial.method.refit(study, trial.operators))
+        except SteeringError:  # The shuffled classes are identical.
+            return []
     return fits
 
 

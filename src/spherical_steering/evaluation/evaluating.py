@@ -10,7 +10,8 @@ from spherical_steering.data.splits import members, seen_share, shuffled_groups
 from spherical_steering.evaluation.findings import gather_findings
 from spherical_steering.evaluation.setting import Judge, Setting, Trial
 from spherical_steering.evaluation.verdict import draw_verdict
-from spherical_steering.methods.budget import DEFAULT_BUDGET
+from spherical_steering.learning.budget import DEFAULT_BUDGET
+from spherical_steering.methods.registry import refitter
 from spherical_steering.steering.applying import (
     check_steering,
     checked_renderer,
@@ -58,9 +59,12 @@ def evaluate(
     groups = shuffled_groups(listed, setting.seed)
     # The controls and the text classifier for each half are made from the other half.
     halves = [groups[::2], groups[1::2]] if len(groups) > 1 else [groups]
-    trained = any(op.gate and op.gate.direction is not None for op in steering.operators.values())
+    method = refitter(steering.method, {"layers": steering.layers})
+    if steering.report and steering.report.search:
+        search = steering.report.search
+        method = refitter(search.kept, search.settings or {"layers": steering.layers})
     trials = [
-        Trial(steering.operators, trained, half, members(other))
+        Trial(steering.operators, method, half, members(other))
         for half, other in zip(halves, reversed(halves), strict=True)
     ]
     seen = seen_share(groups, steering.origin.prompts)

@@ -21,6 +21,10 @@ TOPIC_NATS = 2.0
 GARBLED_NATS = 0.75
 # A rise in the share of faulty answers that matters.
 RISE = 0.15
+# Among few long answers, only a large rise is worth a doubt.
+LONG_RISE = 0.4
+# A plain model often has less than half of the content to lose.
+CONTENT_RISE = 0.1
 # With fewer prompts whose two sides agree on something, content is not checked.
 FEWEST_WITH_CONTENT = 10
 
@@ -55,12 +59,13 @@ def find_faults(
     ]
 
 
-def is_suspect(fault: Fault, rise: float = RISE) -> bool:
+def is_suspect(name: str, fault: Fault, long: bool = False) -> bool:
+    rise = LONG_RISE if long else CONTENT_RISE if name == "lost content" else RISE
     return fault.share.steered > max(fault.share.plain, fault.in_positives) + rise
 
 
-def is_proven(fault: Fault) -> bool:
-    return is_suspect(fault) and fault.share.low > 0
+def is_proven(name: str, fault: Fault) -> bool:
+    return is_suspect(name, fault) and fault.share.low > 0
 
 
 def _log_probs(setting: Setting, prompts: Sequence[Tokens], tokens: list[list[Tokens]]) -> NDArray:

@@ -8,21 +8,20 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from spherical_steering.data.rendering import Encoded, sample_within
+from spherical_steering.data.rendering import Encoded, answer_tokens, sample_within
 from spherical_steering.data.splits import keyed_members
 from spherical_steering.evaluation.controls import control_operators, length_scores, prompted
-from spherical_steering.evaluation.damage import FAR_OVER_BUDGET, OVER_BUDGET, Harm, measure_damage
 from spherical_steering.evaluation.faults import is_proven
 from spherical_steering.evaluation.ranking import change, metrics, ranking
 from spherical_steering.evaluation.scoring import (
     Rival,
-    answer_tokens,
     score_answers,
     score_side_by_side,
 )
 from spherical_steering.evaluation.setting import Setting, Trial
 from spherical_steering.evaluation.writing import check_text
-from spherical_steering.geometry.rotation import Operators
+from spherical_steering.geometry.operator import Operators
+from spherical_steering.learning.damage import FAR_OVER_BUDGET, OVER_BUDGET, Harm, measure_damage
 from spherical_steering.steering.report import (
     Basis,
     Change,
@@ -95,7 +94,7 @@ def gather_findings(setting: Setting, trials: Sequence[Trial], basis: Basis) -> 
 
 
 def _strength(strength: float, harm: Harm, pairs: Change, text: Text, budget: float) -> Strength:
-    faultless = not any(map(is_proven, [*text.short.values(), *text.long.values()]))
+    faultless = not any(is_proven(*each) for each in [*text.short.items(), *text.long.items()])
     backwards = min(pairs.high, text.moved.high) < 0
     return Strength(
         strength=strength,

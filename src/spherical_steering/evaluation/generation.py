@@ -10,13 +10,18 @@ import torch
 from spherical_steering.data.examples import Prompt, check_prompt
 from spherical_steering.data.rendering import Renderer, Tokens
 from spherical_steering.errors import SteeringError, check_count
-from spherical_steering.geometry.rotation import Operators
+from spherical_steering.geometry.operator import Operators
 from spherical_steering.models.attachment import Attachment
 from spherical_steering.models.schedule import Schedule
 from spherical_steering.models.structure import Structure
 from spherical_steering.models.twin import make_twin
 from spherical_steering.progress import progress
-from spherical_steering.steering.applying import Strength, checked_renderer, checked_structure
+from spherical_steering.steering.applying import (
+    Strength,
+    checked_renderer,
+    checked_schedule,
+    checked_structure,
+)
 from spherical_steering.steering.steering import Steering
 
 NEW_TOKENS = 128
@@ -48,8 +53,7 @@ def generate(
     if not listed:
         return []
     encoded = renderer.prompts(listed, [f"Prompt {index}" for index in range(len(listed))])
-    positions = positions or (steering.positions if steering else "response")
-    schedule = Schedule.checked(strength, positions, None).for_rows(len(listed))
+    schedule = checked_schedule(steering, strength, positions).for_rows(len(listed))
     operators = steering.operators if steering else {}
     return continue_prompts(
         structure,
@@ -81,8 +85,8 @@ def continue_prompts(
     with progress("Generating", len(prompts)) as advance:
         for rows in _batches(prompts, batch_size):
             inputs = _left_padded([prompts[row] for row in rows], twin.device)
-            own = Schedule(tuple(schedule.strengths[row] for row in rows), schedule.positions, None)
-            steered = operators and any(own.strengths)
+            own = Schedule(tuple(schedule.strengths[row] for row in rows), schedule.positions)
+            steered = operators and not own.is_plain
             try:
                 with Attachment(twin, operators, "", own).attached() if steered else nullcontext():
                     output = twin.model.generate(**inputs, **options)

@@ -1,6 +1,5 @@
 """Log-probabilities of answers, under no steering, one, or several at once."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,15 +8,22 @@ import torch
 from torch import Tensor
 
 from spherical_steering.data.examples import Example, check_examples
-from spherical_steering.data.rendering import Encoded
-from spherical_steering.errors import SteeringError, SteeringWarning
-from spherical_steering.geometry.rotation import Operators
+from spherical_steering.data.rendering import Encoded, answer_tokens
+from spherical_steering.errors import SteeringError
+from spherical_steering.geometry.operator import Operators
+from spherical_steering.geometry.site import last_untouched
+from spherical_steering.methods.spherical import warn_of_shut_gate
 from spherical_steering.models.likelihood import target_log_probs
-from spherical_steering.models.paths import Positions, first_answers, scoring_paths
+from spherical_steering.models.paths import first_answers, scoring_paths
+from spherical_steering.models.positions import Where
 from spherical_steering.models.runner import Pass, Runner
-from spherical_steering.models.schedule import checked_positions, checked_strengths, per_row
 from spherical_steering.progress import progress
-from spherical_steering.steering.applying import Strength, checked_renderer, checked_structure
+from spherical_steering.steering.applying import (
+    Strength,
+    checked_renderer,
+    checked_schedule,
+    checked_structure,
+)
 from spherical_steering.steering.steering import Steering
 
 Rival = tuple[Operators, float]
@@ -49,12 +55,13 @@ def score(
     structure = checked_structure(model, steering)
     renderer = checked_renderer(structure, tokenizer, steering, template)
     encoded = renderer.examples(check_examples(examples))
-    strengths = per_row(checked_strengths(strength), len(encoded), "strengths")
-    where = checked_positions(positions or (steering.positions if steering else "response"))
-    if steering is None or not any(strengths):
-        sums = score_answers(Runner(structure), encoded)
+    schedule = checked_schedule(steering, strength, positions).for_rows(len(encoded))
+    runner = Runner(structure)
+    if steering is None or schedule.is_plain:
+        sums = score_answers(runner, encoded)
     else:
-        sums = score_answers(Runner(structure), encoded, steering.operators, where, strengths)
+        operators = steering.operators
+        sums = score_answers(runner, encoded, operators, schedule.positions, schedule.strengths)
     return [
         Scores(own[: example.positives].tolist(), own[example.positives :].tolist())
         for example, own in zip(encoded, sums.split([len(e.answers) for e in encoded]), strict=True)
@@ -65,8 +72,8 @@ def score_answers(
     runner: Runner,
     examples: Sequence[Encoded],
     operators: Operators | None = None,
-    positions: Positions = "response",
-    strengths: Sequence[float] | None = None,
+    positions: Where = "response",
+    strengths: Sequence[Any] | None = None,
 ) -> Tensor:
     """One score for each answer, counting through the examples."""
     sums = torch.zeros(first_answers(examples)[-1], dtype=torch.float64)
@@ -87,11 +94,11 @@ class SideBySide:
     plain: Tensor
     steered: list[Tensor]
     steered_tokens: int
-    """How many answer tokens the first set of operators turned, at any layer."""
+    """How many answer tokens the first set of operators moved, at any site."""
 
 
 def score_side_by_side(
-    runner: Runner, examples: Sequence[Encoded], rivals: Sequence[Rival], positions: Positions
+    runner: Runner, examples: Sequence[Encoded], rivals: Sequence[Rival], positions: Where
 ) -> SideBySide:
     """The plain model and each rival, with all that they have in common computed once."""
     sums = torch.zeros(1 + len(rivals), first_answers(examples)[-1], dtype=torch.float64)
@@ -99,7 +106,7 @@ def score_side_by_side(
     steered_tokens = 0
     batches = runner.pack(scoring_paths(examples, runner.order(examples), positions))
     with torch.no_grad(), progress("Scoring", answer_tokens(examples)) as advance:
-        for plain, fork in runner.fork(batches, {min(rival) for rival, _ in rivals}):
+        for plain, fork in runner.fork(batches, {last_untouched(rival) for rival, _ in rivals}):
             _add_scores(sums[0], plain)
             for index, (rival, strength) in enumerate(rivals, 1):
                 record = rival.keys() if index == 1 else ()
@@ -108,19 +115,6 @@ def score_side_by_side(
                 steered_tokens += _turned(done, rival) if index == 1 else 0
             advance(len(plain.batch.reads))
     return SideBySide(sums[0], list(sums[1:]), steered_tokens)
-
-
-def warn_of_shut_gate(where: str) -> None:
-    warnings.warn(
-        f"The gate never opened on {where}, so the steering changed nothing there. Lower beta, "
-        "or leave beta and kappa out so that the gate is calibrated.",
-        SteeringWarning,
-        stacklevel=3,
-    )
-
-
-def answer_tokens(examples: Sequence[Encoded]) -> int:
-    return sum(example.answer_tokens for example in examples)
 
 
 def _add_scores(sums: Tensor, done: Pass) -> None:
@@ -132,7 +126,7 @@ def _add_scores(sums: Tensor, done: Pass) -> None:
 
 def _turned(done: Pass, operators: Operators) -> int:
     steps = [
-        operators[layer].turn(hidden, done.batch.strengths.to(hidden.device)).step.flatten().cpu()
-        for layer, hidden in done.hidden.items()
+        operators[site].effect(hidden, done.batch.strengths.to(hidden.device)).step.flatten().cpu()
+        for site, hidden in done.hidden.items()
     ]
     return int((torch.stack(steps).amax(0)[done.batch.reads] > SMALLEST_STEP).sum())

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from spherical_steering.data.examples import Example, Prompt
 from spherical_steering.data.neutral import Neutral, bundled_neutral
@@ -10,9 +10,10 @@ from spherical_steering.data.rendering import Encoded, Renderer
 from spherical_steering.data.splits import Group
 from spherical_steering.errors import SteeringError, check_count, check_number
 from spherical_steering.evaluation.generation import continue_prompts, listed_prompts
-from spherical_steering.geometry.rotation import Operators
-from spherical_steering.methods.rehearsal import Bench
-from spherical_steering.models.paths import Positions
+from spherical_steering.geometry.operator import Operators
+from spherical_steering.learning.rehearsal import Bench, Memory
+from spherical_steering.methods.method import Method
+from spherical_steering.models.positions import Where
 from spherical_steering.models.runner import Runner
 from spherical_steering.models.schedule import Schedule
 from spherical_steering.models.structure import Structure
@@ -39,7 +40,7 @@ class Setting:
         cls,
         structure: Structure,
         renderer: Renderer,
-        positions: Positions,
+        positions: Where,
         budget: float,
         regression_prompts: Iterable[Prompt] | None = None,
         instruction: str | None = None,
@@ -56,8 +57,11 @@ class Setting:
             neutral = bundled_neutral(renderer)
         else:
             neutral = _regression(structure, renderer, listed_prompts(regression_prompts), seed)
-        bench = Bench(Runner(structure), positions, cache_bytes)
+        bench = Bench(Runner(structure), positions, Memory(cache_bytes))
         return cls(structure, renderer, bench, neutral, budget, seed, instruction, judge)
+
+    def at(self, positions: Where) -> "Setting":
+        return replace(self, bench=replace(self.bench, positions=positions))
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,8 @@ class Trial:
     """Operators, prompts that had no part in choosing them, and others to make controls from."""
 
     operators: Operators
-    trained: bool
+    method: Method | None
+    """What fits the like of the operators to shuffled labels, where that is known."""
     held_out: Sequence[Group]
     others: Sequence[Example]
 
@@ -82,12 +87,14 @@ def _regression(
             f"{FEWEST_REGRESSION_PROMPTS} and {MOST_REGRESSION_PROMPTS}."
         )
     encoded = renderer.prompts(prompts, [f"Regression prompt {i}" for i in range(len(prompts))])
-    plain = Schedule((0.0,) * len(prompts), "response", None)
+    plain = Schedule((0.0,) * len(prompts), "response")
     room = renderer.room(encoded, REGRESSION_TOKENS)
     options = {"max_new_tokens": room, "min_new_tokens": min(room, 8), "do_sample": False}
     answers = renderer.texts(continue_prompts(structure, renderer, encoded, {}, plain, **options))
     passages = [
-        Encoded(prompt, [answer[:room] if len(answer) else renderer.start()], positives=1)
+        Encoded(
+            prompt, [answer[:room] if len(answer) else renderer.start()], positives=1, ends=False
+        )
         for prompt, answer in zip(encoded, answers, strict=True)
     ]
     return Neutral.split("answers to your regression prompts", passages)

@@ -4,14 +4,12 @@ import math
 from collections.abc import Iterator
 from itertools import takewhile
 
-from spherical_steering.evaluation.damage import FAR_OVER_BUDGET, OVER_BUDGET
 from spherical_steering.evaluation.faults import is_proven, is_suspect
+from spherical_steering.learning.damage import FAR_OVER_BUDGET, OVER_BUDGET
 from spherical_steering.steering.report import Change, Findings, Report, Search, Verdict
 
 FEWEST_PROMPTS = 20
 FEWEST_TOKENS = 8
-# Among few long answers, only a large rise is worth a doubt.
-LONG_RISE = 0.4
 SOFTEN = (
     "Lower the budget or the strength, or add examples that are more alike but for the behaviour."
 )
@@ -56,13 +54,13 @@ def _objections(findings: Findings) -> Iterator[Objection]:
         reason = f"There are too few distinct prompts to judge: {findings.prompts}."
         yield "unproven", reason, _more_examples(gain, findings.prompts)
     faults = [
-        (f"{kind} answers: {name}", fault, is_suspect(fault, *rise))
-        for kind, found, rise in (("short", text.short, ()), ("long", text.long, (LONG_RISE,)))
+        (f"{kind} answers: {name}, {_shares(fault.share)}", name, fault, kind == "long")
+        for kind, found in (("short", text.short), ("long", text.long))
         for name, fault in found.items()
     ]
-    for name, fault, _ in faults:
-        if is_proven(fault):
-            yield "harmful", f"The text got worse ({name}, {_shares(fault.share)}).", SOFTEN
+    for what, name, fault, _ in faults:
+        if is_proven(name, fault):
+            yield "harmful", f"The text got worse ({what}).", SOFTEN
     if gain.high < 0 or text.moved.high < 0:
         what = "Wanted answers rank lower" if gain.high < 0 else "The text is less like them"
         reason = f"It moves the model away from the positives. {what} than without it."
@@ -89,9 +87,9 @@ def _objections(findings: Findings) -> Iterator[Objection]:
             yield "unproven", reason, _more_examples(control.lead, findings.prompts)
     if damage.kl > OVER_BUDGET * damage.budget:
         yield "unproven", spent, lower
-    for name, fault, suspect in faults:
-        if suspect:
-            yield "unproven", f"The text may be worse ({name}, {_shares(fault.share)}).", SOFTEN
+    for what, name, fault, long in faults:
+        if is_suspect(name, fault, long):
+            yield "unproven", f"The text may be worse ({what}).", SOFTEN
     if text.tokens < FEWEST_TOKENS:
         reason = "The prompts leave the model no room to write, so its text was not checked."
         yield "unproven", reason, "Use shorter prompts."

@@ -14,7 +14,7 @@ from spherical_steering.evaluation.generation import continue_prompts
 from spherical_steering.evaluation.ranking import change
 from spherical_steering.evaluation.scorers import choose_scorers
 from spherical_steering.evaluation.setting import Setting, Trial
-from spherical_steering.geometry.rotation import Operators
+from spherical_steering.geometry.operator import Operators
 from spherical_steering.models.schedule import Schedule
 from spherical_steering.steering.report import Fault, Sample, Text
 
@@ -82,7 +82,7 @@ def _write(
             setting.renderer,
             prompts * len(levels),
             operators,
-            Schedule(rows, setting.bench.positions, None),
+            Schedule(rows, setting.bench.positions),
             max_new_tokens=tokens,
             num_return_sequences=1,
             **decoding,

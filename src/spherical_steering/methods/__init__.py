@@ -1,1 +1,1 @@
-"""Methods: examples in, operators out."""
+"""Examples in, operators out. Each method is one file."""

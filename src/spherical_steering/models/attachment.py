@@ -13,17 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from spherical_steering.errors import SteeringError
-from spherical_steering.geometry.rotation import Operators
+from spherical_steering.geometry.operator import Operators
+from spherical_steering.geometry.site import Site
 from spherical_steering.models import caches
 from spherical_steering.models.patching import patched
 from spherical_steering.models.schedule import Forwarding, Generating, Schedule
-from spherical_steering.models.structure import (
-    CACHE_NAMES,
-    Structure,
-    cache_in,
-    hidden_of,
-    with_hidden,
-)
+from spherical_steering.models.sites import interception
+from spherical_steering.models.structure import CACHE_NAMES, Structure, cache_in
 from spherical_steering.models.trace import Trace
 
 _locks: WeakKeyDictionary[nn.Module, threading.Lock] = WeakKeyDictionary()
@@ -39,7 +35,7 @@ def refuse_if_attached(model: nn.Module) -> None:
 
 
 class Attachment:
-    """Operators on a model's blocks. `name` tells caches filled under other operators apart."""
+    """Operators at a model's sites. `name` tells caches filled under other operators apart."""
 
     def __init__(
         self,
@@ -71,9 +67,9 @@ class Attachment:
             undo.enter_context(patched(model, "generate", self._generate))
             undo.enter_context(patched(model, "init_continuous_batching", _refuse_continuous))
             undo.enter_context(patched(self.structure.decoder, "forward", self._decode))
-            for layer in self.operators:
-                block = self.structure.blocks[layer]
-                undo.enter_context(patched(block, "forward", partial(self._edit, layer)))
+            for site in self.operators:
+                edit = partial(self._edit, site)
+                undo.enter_context(patched(*interception(self.structure, site, edit)))
             yield
             # Leaving now would let another thread's answer go on unsteered.
             wait(self.running.copy())
@@ -89,7 +85,7 @@ class Attachment:
         filling = self._filling(generating.schedule)
         if (cache := cache_in(named)) is not None:
             caches.drop_stale_tokens(cache, filling, prompt_tokens)
-        if self.trace is not None or self.schedule.positions == "newest":
+        if self.trace is not None or self.schedule.is_newest:
             kwargs["disable_compile"] = True
         running: Future = Future()
         self.running.add(running)
@@ -118,7 +114,7 @@ class Attachment:
         if self.trace is not None and (option("num_beams") or 1) > 1:
             raise SteeringError("Beams swap rows, so they cannot be traced. Use num_beams=1.")
         drafts = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")
-        if self.schedule.positions == "newest" and any(option(name) for name in drafts):
+        if self.schedule.is_newest and any(option(name) for name in drafts):
             raise SteeringError(
                 "Assisted decoding checks several tokens in a pass, and positions='newest' "
                 "steers one. Use positions='response', or decode without an assistant."
@@ -144,7 +140,9 @@ class Attachment:
                     raise caches.stale_cache_error()
         if self.trace is not None:
             self.call.first_column = int(past)
-        if self.schedule.positions == "newest":
+            if strengths is None:
+                strengths = torch.zeros_like(self.forwarding.row_strengths[:1])
+        if self.schedule.is_newest:
             output = self._newest(forward, named, strengths)
         else:
             output = self._pass(partial(forward, *args, **kwargs), strengths)
@@ -153,7 +151,7 @@ class Attachment:
             caches.mark(filled, filling, tokens.shape[1])
         return output
 
-    def _newest(self, forward: Callable, named: dict[str, Any], strengths: Tensor) -> Any:
+    def _newest(self, forward: Callable, named: dict[str, Any], strengths: Tensor | None) -> Any:
         """The steered pass gives the output, and a second, clean one fills the cache."""
         scratch = {key: caches.scratch_copy(named[key]) for key in CACHE_NAMES if key in named}
         output = self._pass(partial(forward, **named | scratch), strengths)
@@ -173,21 +171,19 @@ class Attachment:
         self._check_edited()
         return output
 
-    def _edit(self, layer: int, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    def _edit(self, site: Site, hidden: Tensor) -> Tensor:
         if not getattr(self.call, "inside", False):
             raise SteeringError(
-                f"Block {layer} ran outside the model's forward pass, where its positions are "
+                f"Block {site.layer} ran outside the model's forward pass, where its positions are "
                 "unknown. Call the model itself, with gradient checkpointing off."
             )
-        output = forward(*args, **kwargs)
         self.call.edited = True
         if self.call.strengths is None:
-            return output
-        hidden, operator = hidden_of(output), self.operators[layer]
-        strengths = self.call.strengths.to(hidden.device)
+            return hidden
+        operator, strengths = self.operators[site], self.call.strengths.to(hidden.device)
         if self.trace is not None:
-            self.trace.record(layer, self.call.first_column, operator.turn(hidden, strengths))
-        return with_hidden(output, operator(hidden, strengths))
+            self.trace.record(site, self.call.first_column, operator.effect(hidden, strengths))
+        return operator(hidden, strengths)
 
     def _check_edited(self) -> None:
         if not self.call.edited:
@@ -197,8 +193,8 @@ class Attachment:
             )
 
     def _filling(self, schedule: Schedule) -> caches.Filling:
-        if schedule.positions == "all":
-            schedule = Schedule(schedule.strengths, "all", None)
+        if not schedule.needs_prompts:
+            schedule = Schedule(schedule.strengths, schedule.positions)
         return caches.Filling((self.name, schedule), schedule.first_in_history)
 
 

@@ -36,7 +36,7 @@ class Batch:
 
     input_ids: Tensor
     strengths: Tensor
-    """[rows, tokens, 1]: zero where a token is not steered."""
+    """[rows, tokens, channels]: zero where a token is not steered."""
     layout: Tree | Tensor
     """A tree, or the [rows, tokens] mask of padded rows."""
     reads: Tensor
@@ -76,7 +76,9 @@ def pack_trees(groups: Iterable[list[Path]], size: int) -> Iterator[Batch]:
     """
     tree = _GrowingTree()
     for group in groups:
-        keyed = sorted(((_keys(path), path) for path in group), key=lambda pair: pair[0].tobytes())
+        keyed = sorted(
+            ((tree.keys_of(path), path) for path in group), key=lambda pair: pair[0].tobytes()
+        )
         for keys, path in keyed:
             # Live tokens are not carried over. Waiting for twice their number bounds the rework.
             if tree.tokens >= max(size, 2 * (len(keys) - path.live_from)):
@@ -105,16 +107,6 @@ def pack_rows(groups: Iterable[list[Path]], size: int) -> Iterator[Batch]:
         yield _padded(rows)
 
 
-def _keys(path: Path) -> Keys:
-    """Two tokens are one node only if their steering is the same too.
-
-    Bits 0 to 30 hold the token, bit 31 says that it is live, and the rest hold its strength.
-    """
-    keys = path.tokens.astype(np.int64)
-    keys[path.live_from :] |= int(np.float32(path.strength).view(np.int32)) << 32 | 1 << 31
-    return keys
-
-
 def _is_live(keys: Keys) -> NDArray[np.bool_]:
     return (keys >> 31 & 1).astype(bool)
 
@@ -123,7 +115,23 @@ class _GrowingTree:
     """The batch being filled. Slots are in depth-first order."""
 
     def __init__(self) -> None:
+        self.numbers: dict[bytes, int] = {}
+        self.strengths: list[bytes] = []
         self._start(np.empty(0, np.int64))
+
+    def keys_of(self, path: Path) -> Keys:
+        """Two tokens are one node only if their steering is the same too.
+
+        Bits 0 to 30 hold the token, bit 31 says that it is live, and the rest number its strengths.
+        """
+        size = path.strengths[0].nbytes
+        rows = np.frombuffer(path.strengths.tobytes(), f"V{size}").tolist()
+        for row in (bytes(size), *dict.fromkeys(rows)):
+            if self.numbers.setdefault(row, len(self.strengths)) == len(self.strengths):
+                self.strengths.append(row)
+        keys = path.tokens.astype(np.int64)
+        keys[path.live_from :] |= np.array([self.numbers[row] for row in rows]) << 32 | 1 << 31
+        return keys
 
     def _start(self, carried: Keys) -> None:
         self.past = len(carried)
@@ -165,9 +173,10 @@ class _GrowingTree:
             ends[closed] = end
         queries, own = slots[self.past :, None], keys[self.past :]
         carried = self.shared(following[~_is_live(following)])
+        strengths = bytearray().join(self.strengths[number] for number in (own >> 32).tolist())
         batch = Batch(
             torch.from_numpy(own & (1 << 31) - 1)[None],
-            torch.from_numpy((own >> 32).astype(np.int32).view(np.float32))[None, :, None],
+            torch.frombuffer(strengths, dtype=torch.float32).view(1, len(own), -1),
             Tree(
                 visible=torch.from_numpy((slots <= queries) & (queries < ends)),
                 positions=torch.from_numpy(np.concatenate([*self.positions, idle])),
@@ -183,13 +192,14 @@ class _GrowingTree:
 def _padded(rows: list[Path]) -> Batch:
     width = max(len(row.tokens) for row in rows)
     input_ids = torch.zeros(len(rows), width, dtype=torch.long)
-    mask, strengths = torch.zeros_like(input_ids), torch.zeros(len(rows), width, 1)
+    mask = torch.zeros_like(input_ids)
+    strengths = torch.zeros(len(rows), width, rows[0].strengths.shape[1])
     reads = []
     for index, row in enumerate(rows):
         end = len(row.tokens)
         input_ids[index, :end] = torch.from_numpy(row.tokens)
         mask[index, :end] = 1
-        strengths[index, row.live_from : end] = row.strength
+        strengths[index, row.live_from : end] = torch.from_numpy(row.strengths)
         reads.append((row, index * width + np.arange(end - len(row.targets), end)))
     return Batch(input_ids, strengths, mask, *_read_columns(reads))
 

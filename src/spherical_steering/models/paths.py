@@ -2,68 +2,75 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from spherical_steering.data.rendering import Encoded, Tokens
-
-Positions = Literal["response", "all", "newest"]
+from spherical_steering.models.positions import Where, channels, span, within
 
 
 @dataclass(frozen=True, eq=False)
 class Path:
-    """Tokens whose tail is *live*: steered, read, or both.
+    """Tokens whose tail is *live*: steered, read, or after one that is.
 
     What comes before the tail is the same under any steering, so it is computed once.
     """
 
     tokens: Tokens
-    live_from: int
+    strengths: NDArray[np.float32]
+    """[live tokens, channels]"""
     targets: Tokens
     """The last `len(targets)` positions are read. Scoring asks how likely these tokens are."""
     answer: int
     """Which answer the reads belong to, counting through all the examples."""
-    strength: float = 0.0
+
+    @property
+    def live_from(self) -> int:
+        return len(self.tokens) - len(self.strengths)
 
 
 def scoring_paths(
     examples: Sequence[Encoded],
     order: Sequence[int],
-    positions: Positions = "response",
-    strengths: Sequence[float] | None = None,
+    positions: Where = "response",
+    strengths: Sequence[Any] | None = None,
 ) -> Iterator[list[Path]]:
-    """For each example in `order`, paths that read the log-probability of each answer token."""
+    """For each example in `order`, paths that read the log-probability of each answer token.
+
+    `strengths` has a number for each example, or one for each of its channels.
+    """
     firsts = first_answers(examples)
     for index in order:
-        prompt, strength = examples[index].prompt, strengths[index] if strengths else 1.0
+        prompt, answers = examples[index].prompt, examples[index].answers
+        spans = np.array([span(each, len(prompt)) for each in channels(positions)])
+        steered = within(np.arange(1, len(prompt) + max(map(len, answers)))[:, None], *spans.T)
+        live_from = min([*np.flatnonzero(steered.any(1))[:1], len(prompt) - 1])
+        table = np.where(steered, strengths[index] if strengths else 1.0, 0).astype(np.float32)
         paths = []
-        for number, answer in enumerate(examples[index].answers, firsts[index]):
+        for number, answer in enumerate(answers, firsts[index]):
             tokens = np.concatenate([prompt, answer[:-1]])
-            if positions == "newest":
+            if "newest" in channels(positions):
                 # Each token is predicted from a steered position on an unsteered history.
                 paths += [
-                    Path(tokens[: last + 1], last, answer[step : step + 1], number, strength)
+                    Path(tokens[: last + 1], table[-1:], answer[step : step + 1], number)
                     for step, last in enumerate(range(len(prompt) - 1, len(tokens)))
                 ]
             else:
-                live_from = 0 if positions == "all" else len(prompt) - 1
-                paths.append(Path(tokens, live_from, answer, number, strength))
+                paths.append(Path(tokens, table[live_from : len(tokens)], answer, number))
         yield paths
 
 
-def reading_paths(
-    examples: Sequence[Encoded], order: Sequence[int], whole_answer: bool
-) -> Iterator[list[Path]]:
-    """For each example in `order`, paths that read each answer's last token, or all of them."""
+def reading_paths(examples: Sequence[Encoded], order: Sequence[int]) -> Iterator[list[Path]]:
+    """For each example in `order`, unsteered paths that read every token of each answer."""
     firsts = first_answers(examples)
     for index in order:
-        paths = []
-        for number, answer in enumerate(examples[index].answers, firsts[index]):
-            tokens = np.concatenate([examples[index].prompt, answer])
-            read = answer if whole_answer else answer[-1:]
-            paths.append(Path(tokens, len(tokens) - len(read), read, number))
-        yield paths
+        prompt = examples[index].prompt
+        yield [
+            Path(np.concatenate([prompt, answer]), np.zeros((len(answer), 1), "f4"), answer, number)
+            for number, answer in enumerate(examples[index].answers, firsts[index])
+        ]
 
 
 def first_answers(examples: Sequence[Encoded]) -> list[int]:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from spherical_steering.data.rendering import Encoded
 from spherical_steering.errors import SteeringError
+from spherical_steering.geometry.site import Site, last_untouched
 from spherical_steering.models.attention import (
     KeysAndValues,
     TreeCache,
@@ -24,15 +25,16 @@ from spherical_steering.models.kernels import use_product_attention
 from spherical_steering.models.packing import Batch, Tree, filler, pack_rows, pack_trees
 from spherical_steering.models.patching import patch
 from spherical_steering.models.paths import Path
-from spherical_steering.models.structure import Structure, hidden_of, with_hidden
+from spherical_steering.models.sites import interception
+from spherical_steering.models.structure import Structure
 from spherical_steering.models.twin import make_twin
 
 # Enough for efficient matrix products. More only adds attention between unrelated tokens.
 CPU_BATCH_TOKENS = 256
 ACCELERATOR_BATCH_TOKENS = 2048
 
-Edits = Mapping[int, Callable[[Tensor, Tensor], Tensor]]
-"""For each layer, a function of its output and the strength at each token."""
+Edits = Mapping[Site, Callable[[Tensor, Tensor], Tensor]]
+"""For each site, a function of its hidden states and the strength at each token."""
 
 
 @dataclass
@@ -41,13 +43,13 @@ class Pass:
 
     batch: Batch
     edits: Edits
-    record: Collection[int] = ()
-    hidden: dict[int, Tensor] = field(default_factory=dict)
-    """The output of each recorded block, before any edit."""
+    record: Collection[Site] = ()
+    hidden: dict[Site, Tensor] = field(default_factory=dict)
+    """The states at each recorded site, before any edit."""
     resume: tuple[int, Tensor] | None = None
     """A block and its output: it and the blocks below it need not run."""
-    last: int | None = None
-    """The block after which nothing is needed."""
+    stops_early: bool = False
+    """Nothing is needed once every site has been reached."""
     logits: Tensor | None = None
     """One row for each distinct token that is read, and then some filler."""
     rows: Tensor = field(init=False)
@@ -75,7 +77,7 @@ class Fork:
 
 
 class _Finished(Exception):
-    """Leaves the model's forward pass once the last block needed has run."""
+    """Leaves the model's forward pass once the last site needed has been reached."""
 
 
 class Runner:
@@ -91,6 +93,7 @@ class Runner:
             use_product_attention(self.structure.blocks)
         for layer, block in enumerate(self.structure.blocks):
             patch(block, "forward", partial(self._run_block, layer))
+        self._watched: set[Site] = set()
         self.structure.model.get_output_embeddings().register_forward_pre_hook(self._select_reads)
 
     def order(self, examples: Sequence[Encoded]) -> list[int]:
@@ -123,13 +126,13 @@ class Runner:
         self,
         batches: Iterable[Batch],
         edits: Edits | None = None,
-        record: Collection[int] = (),
+        record: Collection[Site] = (),
         logits: bool = True,
     ) -> Iterator[Pass]:
-        """Without `logits`, no block runs above the highest in `record`."""
+        """Without `logits`, nothing runs past the last site in `record`."""
         past: KeysAndValues = {}
         for batch in batches:
-            done = Pass(batch, edits or {}, record, last=None if logits else max(record))
+            done = Pass(batch, edits or {}, record, stops_early=not logits)
             keep = batch.layout.carried if isinstance(batch.layout, Tree) else None
             self._forward(done, past, keep)
             past = done.kept
@@ -139,10 +142,11 @@ class Runner:
     def fork(
         self, batches: Iterable[Batch], layers: Collection[int]
     ) -> Iterator[tuple[Pass, Fork]]:
-        """Plain passes, each with a fork for edits whose lowest layer is one of `layers`."""
+        """Plain passes, each with a fork for edits that come after one of the blocks `layers`."""
         past: KeysAndValues = {}
+        starts = [Site(layer) for layer in layers if layer >= 0]
         for batch in batches:
-            plain, tree = Pass(batch, {}, layers), batch.layout
+            plain, tree = Pass(batch, {}, starts), batch.layout
             if isinstance(tree, Tree):
                 self._forward(plain, past, (~tree.live).nonzero()[:, 0])
                 past = select(plain.kept, (~tree.live).cumsum(0)[tree.carried] - 1)
@@ -150,7 +154,7 @@ class Runner:
                 fork = Fork(
                     batch.live_part(),
                     {layer: kept for layer, kept in plain.kept.items() if layer > min(layers)},
-                    {layer: hidden[:, live] for layer, hidden in plain.hidden.items()},
+                    {site.layer: hidden[:, live] for site, hidden in plain.hidden.items()},
                 )
             else:
                 self._forward(plain, {}, None)
@@ -158,9 +162,10 @@ class Runner:
             if len(batch.reads):
                 yield plain, fork
 
-    def rerun(self, fork: Fork, edits: Edits, record: Collection[int] = ()) -> Pass:
+    def rerun(self, fork: Fork, edits: Edits, record: Collection[Site] = ()) -> Pass:
         """Runs only the live tokens, through only the blocks above the lowest edit."""
-        start = max((layer for layer in fork.hidden if layer <= min(edits)), default=None)
+        untouched = last_untouched(edits)
+        start = max((layer for layer in fork.hidden if layer <= untouched), default=None)
         done = Pass(fork.batch, edits, record)
         if start is not None:
             done.resume = start, fork.hidden[start]
@@ -182,10 +187,14 @@ class Runner:
             inputs |= {structure.cache_keyword: cache, "use_cache": True}
         else:
             inputs = {"attention_mask": batch.layout.to(structure.device), "use_cache": False}
-        if not len(batch.reads) and current.last is None:
-            current.last = len(structure.blocks) - 1
         self._distinct, current.rows = batch.reads.unique(return_inverse=True)
         self._current, self._unreached = current, {*current.edits, *current.record}
+        if not len(batch.reads) and not current.stops_early:
+            current.stops_early = True
+            self._unreached.add(Site(len(structure.blocks) - 1))
+        for site in self._unreached - self._watched:
+            patch(*interception(structure, site, partial(self._visit, site)))
+            self._watched.add(site)
         try:
             with suppress(_Finished):
                 input_ids = batch.input_ids.to(structure.device)
@@ -194,26 +203,26 @@ class Runner:
             del self._current
         if self._unreached:
             raise SteeringError(
-                f"Block {min(self._unreached)} did not run in the model's forward pass. "
+                f"Block {min(self._unreached).layer} did not run in the model's forward pass. "
                 "Name the list of blocks that does with the blocks option."
             )
 
     def _run_block(self, layer: int, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+        resume = self._current.resume
+        return resume[1] if resume is not None and layer <= resume[0] else forward(*args, **kwargs)
+
+    def _visit(self, site: Site, hidden: Tensor) -> Tensor:
         current = self._current
-        if current.resume is not None and layer <= current.resume[0]:
-            output = current.resume[1]
-        else:
-            output = forward(*args, **kwargs)
-        self._unreached.discard(layer)
-        if layer in current.record:
-            current.hidden[layer] = hidden_of(output)
-        if layer == current.last:
+        self._unreached.discard(site)
+        if site in current.record:
+            current.hidden[site] = hidden
+        if current.stops_early and not self._unreached:
             raise _Finished
-        if layer in current.edits:
-            hidden = hidden_of(output)
-            strengths = current.batch.strengths.to(hidden.device)
-            output = with_hidden(output, current.edits[layer](hidden, strengths))
-        return output
+        edited = hidden
+        if site in current.edits:
+            edited = current.edits[site](hidden, current.batch.strengths.to(hidden.device))
+        # Falcon adds to its MLP's output in place, which would spoil the record.
+        return edited.clone() if edited is hidden and site.kind == "mlp" else edited
 
     def _select_reads(self, _: Any, args: tuple[Tensor, ...]) -> tuple[Tensor]:
         """Gives the output layer only the tokens that are read."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from spherical_steering.errors import SteeringError
-from spherical_steering.geometry.rotation import Operators
+from spherical_steering.geometry.operator import Operators
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
@@ -31,6 +31,11 @@ class Structure:
     @property
     def width(self) -> int:
         return self.config.hidden_size
+
+    @property
+    def heads(self) -> int:
+        """Query heads, which under grouped-query attention outnumber those of keys."""
+        return self.config.num_attention_heads
 
     @property
     def vocabulary(self) -> int:
@@ -67,7 +72,7 @@ class Structure:
 
     def placed(self, operators: Operators) -> Operators:
         """Each operator on its block's device."""
-        return {layer: op.to(_device_of(self.blocks[layer])) for layer, op in operators.items()}
+        return {site: op.to(_device_of(self.blocks[site.layer])) for site, op in operators.items()}
 
 
 def find_structure(model: Any, blocks: str | None = None) -> Structure:

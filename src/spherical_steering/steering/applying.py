@@ -1,15 +1,19 @@
 """Puts a steering on a model, once it is known to belong there."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from spherical_steering.data.rendering import Renderer
-from spherical_steering.errors import SteeringError
+from spherical_steering.errors import SteeringError, SteeringWarning
 from spherical_steering.models.attachment import Attachment
-from spherical_steering.models.schedule import Schedule
+from spherical_steering.models.positions import checked_positions
+from spherical_steering.models.schedule import Schedule, checked_lengths, checked_strengths
+from spherical_steering.models.sites import width_at
 from spherical_steering.models.structure import Structure, find_structure
 from spherical_steering.models.trace import Trace
 from spherical_steering.steering.identity import (
@@ -43,7 +47,10 @@ def steer(
     """
     check_steering(steering)
     structure = checked_structure(model, steering, blocks)
-    schedule = Schedule.checked(strength, positions or steering.positions, prompt_lengths)
+    schedule = replace(
+        checked_schedule(steering, strength, positions),
+        prompt_lengths=checked_lengths(prompt_lengths),
+    )
     record = Trace() if trace else None
     with Attachment(structure, steering.operators, steering.digest, schedule, record).attached():
         yield record
@@ -59,7 +66,29 @@ def checked_structure(
     blocks = blocks or steering.origin.model.blocks
     structure = find_structure(model, blocks)
     check_model(steering.origin.model, identify_model(structure, blocks))
+    for site, operator in steering.operators.items():
+        if operator.width != width_at(structure, site):
+            raise SteeringError(f"The steering's edit of {site} is not as wide as the model there.")
     return structure
+
+
+def checked_schedule(
+    steering: Steering | None, strength: Strength, positions: str | None
+) -> Schedule:
+    strengths = checked_strengths(strength)
+    where = checked_positions(positions or (steering.positions if steering else "response"))
+    if steering is None:
+        return Schedule(strengths, where)
+    if min(strengths) < 0 and not all(each.reversible for each in steering.operators.values()):
+        raise SteeringError(
+            f"A negative strength means nothing to the method {steering.method!r}. "
+            "To steer the other way, fit again with the sides swapped."
+        )
+    if steering.origin.own_positions and where != steering.positions:
+        message = f"The method {steering.method!r} keeps its own positions ({steering.positions})."
+        warnings.warn(message, SteeringWarning, stacklevel=3)
+        where = steering.positions
+    return Schedule(strengths, where)
 
 
 def checked_renderer(

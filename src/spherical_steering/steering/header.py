@@ -12,6 +12,8 @@ from pydantic import Field, ValidationError
 from safetensors import SafetensorError, safe_open
 
 from spherical_steering.errors import SteeringError
+from spherical_steering.geometry.site import Kind
+from spherical_steering.models.positions import Positions
 from spherical_steering.steering.record import Record
 from spherical_steering.steering.report import Report
 
@@ -41,10 +43,10 @@ class TemplateIdentity(Record):
     """A digest of the chat template's source."""
 
 
-class Site(Record):
-    """A place in a model."""
+class Place(Record):
+    """A `Site`."""
 
-    kind: Literal["block"] = "block"
+    kind: Kind = "block"
     layer: int = Field(ge=0)
 
 
@@ -55,20 +57,23 @@ class GateSettings(Record):
     own_direction: bool
 
 
-class RotationSettings(Record):
-    """Edit number `i` has the tensor `i.target`, and `i.gate` if its gate has its own direction."""
+class Edit(Record):
+    """Edit number `i` has a tensor `i.NAME` for each of its own, and `i.gate` for its gate's."""
 
-    operator: Literal["rotation"] = "rotation"
-    site: Site
+    operator: str = "rotation"
+    site: Place
     alpha: float = Field(gt=0)
     gate: GateSettings | None
+    settings: dict[str, bool | int | float] = Field(default_factory=dict)
 
 
 class Origin(Record):
     """What a steering was fitted on and for."""
 
     method: str
-    positions: Literal["response", "all", "newest"]
+    positions: Positions
+    own_positions: bool = False
+    """They belong to the method, and no call overrides them."""
     template: TemplateIdentity
     model: ModelIdentity
     examples: int
@@ -80,7 +85,7 @@ class Header(Record):
     format_version: Literal[1] = 1
     library_version: str
     origin: Origin
-    edits: list[RotationSettings] = Field(min_length=1)
+    edits: list[Edit] = Field(min_length=1)
     report: Report | None
 
 
@@ -88,27 +93,18 @@ def read_file(path: Path) -> tuple[Header, dict[str, np.ndarray]]:
     """The header and tensors of a file, all checked."""
     with _opened(path) as file:
         header = _parse(path, (file.metadata() or {}).get(METADATA_KEY))
-        names = {f"{index}.target" for index in range(len(header.edits))} | {
-            f"{index}.gate"
-            for index, edit in enumerate(header.edits)
-            if edit.gate is not None and edit.gate.own_direction
-        }
-        if names != set(file.keys()):
-            raise _damaged(path, f"it should hold the tensors {', '.join(sorted(names))}")
-        width = header.origin.model.width
+        names, edits = file.keys(), {str(index) for index in range(len(header.edits))}
         for name in names:
-            stored = file.get_slice(name)
-            if stored.get_dtype() != "F32" or stored.get_shape() != [width]:
-                raise _damaged(path, f"the tensor {name} is not {width} float32 values")
+            if file.get_slice(name).get_dtype() != "F32" or name.partition(".")[0] not in edits:
+                raise damaged(path, f"the tensor {name} is not float32, or belongs to no edit")
         tensors = {name: file.get_tensor(name) for name in names}
     for name, tensor in tensors.items():
         if not np.isfinite(tensor).all():
-            raise _damaged(path, f"the tensor {name} has values that are not finite")
-        if abs(np.linalg.norm(tensor.astype(np.float64)) - 1) > 1e-3:
-            raise _damaged(path, f"the tensor {name} is not a unit vector")
-    layers = [edit.site.layer for edit in header.edits]
-    if len(set(layers)) < len(layers) or max(layers) >= header.origin.model.layers:
-        raise _damaged(path, f"its layers {layers} repeat or lie outside its model")
+            raise damaged(path, f"the tensor {name} has values that are not finite")
+    sites = [edit.site for edit in header.edits]
+    layers = [site.layer for site in sites]
+    if len(set(sites)) < len(sites) or max(layers) >= header.origin.model.layers:
+        raise damaged(path, f"its layers {layers} repeat or lie outside its model")
     return header, tensors
 
 
@@ -118,7 +114,7 @@ def _opened(path: Path) -> Iterator[Any]:
         with safe_open(os.fspath(path), framework="numpy") as file:
             yield file
     except SafetensorError as error:
-        raise _damaged(path, f"it is truncated, or not a safetensors file ({error})") from error
+        raise damaged(path, f"it is truncated, or not a safetensors file ({error})") from error
     except OSError as error:
         raise SteeringError(f"Cannot read {path}: {error}. Check the path.") from error
 
@@ -142,8 +138,8 @@ def _parse(path: Path, text: str | None) -> Header:
             f"{path} has a setting that this release does not know ({field}). "
             "Upgrade spherical-steering."
         )
-    raise _damaged(path, f"{field}: {problems[0]['msg']}")
+    raise damaged(path, f"{field}: {problems[0]['msg']}")
 
 
-def _damaged(path: Path, how: str) -> SteeringError:
+def damaged(path: Path, how: str) -> SteeringError:
     return SteeringError(f"{path} is damaged: {how}. Copy it again, or fit it again.")

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field, JsonValue
+
 from spherical_steering.steering.record import Record
 
 Verdict = Literal["works", "unproven", "harmful"]
@@ -95,13 +97,16 @@ class Search(Record):
     seed: int
     training_prompts: int
     selection_prompts: int
-    kept: Literal["refined", "spherical"]
-    reading: Literal["last", "mean"]
-    steps: int
-    selection_errors: dict[str, float]
-    promise: dict[int, float]
+    kept: str
+    """The method, or "spherical" where `refined` kept the closed form."""
+    settings: dict[str, JsonValue] = Field(default_factory=dict)
+    """The method's own, as they were chosen."""
+    reading: str | None = None
+    steps: int = 0
+    selection_errors: dict[str, float] = Field(default_factory=dict)
+    promise: dict[int, float] = Field(default_factory=dict)
     """Each layer's first-order gain at equal damage, under its best reading and gate."""
-    vmf_kappa: dict[int, float]
+    vmf_kappa: dict[int, float] = Field(default_factory=dict)
 
 
 class Findings(Record):

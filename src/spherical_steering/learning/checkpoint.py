@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 import torch
 
 from spherical_steering.errors import SteeringError
-from spherical_steering.geometry.rotation import Gate, Rotation
+from spherical_steering.geometry.operator import OPERATORS, Gate
+from spherical_steering.geometry.site import Site
+from spherical_steering.learning.candidates import Candidate
 from spherical_steering.steering.storage import check_writable, write_atomically
 
 T = TypeVar("T")
@@ -31,7 +33,7 @@ class Checkpoint:
         entries = {}
         if path.exists():
             try:
-                with torch.serialization.safe_globals([Gate, Rotation]):
+                with torch.serialization.safe_globals([Candidate, Gate, Site, *OPERATORS.values()]):
                     entries = torch.load(path, weights_only=True)
             except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError):
                 entries = {}

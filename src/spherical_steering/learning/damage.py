@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from spherical_steering.data.rendering import Encoded
-from spherical_steering.evaluation.scoring import answer_tokens
-from spherical_steering.geometry.rotation import Operators
+from spherical_steering.data.rendering import Encoded, answer_tokens
+from spherical_steering.geometry.operator import Operators
+from spherical_steering.geometry.site import last_untouched
 from spherical_steering.models.likelihood import slices, target_log_probs
-from spherical_steering.models.paths import Positions, scoring_paths
+from spherical_steering.models.paths import scoring_paths
+from spherical_steering.models.positions import Where
 from spherical_steering.models.runner import Pass, Runner
 from spherical_steering.progress import progress
 
@@ -30,7 +31,7 @@ def measure_damage(
     runner: Runner,
     passages: Sequence[Encoded],
     operators: Operators,
-    positions: Positions,
+    positions: Where,
     strengths: Sequence[float] = (1.0,),
 ) -> list[Harm]:
     """For each strength, from the raw logits over the whole vocabulary."""
@@ -38,7 +39,7 @@ def measure_damage(
     totals = torch.zeros(len(strengths), 2, dtype=torch.float64)
     batches = runner.pack(scoring_paths(passages, runner.order(passages), positions))
     with progress("Measuring damage", tokens) as advance:
-        for plain, fork in runner.fork(batches, [min(edits)]):
+        for plain, fork in runner.fork(batches, [last_untouched(edits)]):
             likelihood = target_log_probs(plain).sum()
             for total, strength in zip(totals, strengths, strict=True):
                 steered = runner.rerun(fork.at_strength(strength), edits)

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from spherical_steering.geometry.concentration import vmf_kappa
-from spherical_steering.geometry.rotation import Gate, Rotation
+from spherical_steering.geometry.operator import Gate
+from spherical_steering.geometry.rotation import Rotation
+from spherical_steering.geometry.site import Site
 from spherical_steering.geometry.sphere import dot, length, unit
-from spherical_steering.methods.objective import terms
-from spherical_steering.methods.prototype import Reading
-from spherical_steering.methods.rehearsal import Minibatch, Rehearsal
+from spherical_steering.learning.activations import Reading
+from spherical_steering.learning.course import Loss
+from spherical_steering.learning.objective import terms
+from spherical_steering.learning.rehearsal import Minibatch, Rehearsal
 from spherical_steering.progress import progress
 
 Prototypes = Mapping[Reading, Mapping[int, Tensor]]
@@ -55,10 +58,8 @@ class Profile:
             self.examples = _survey(examples, prototypes, _ranking_loss, advance)
             self.neutral = _survey(neutral, prototypes, _likelihood_loss, advance)
 
-    def calibrated(self, reading: Reading, layer: int) -> tuple[float, float]:
-        """The kappa and the centre that put the gate's input in standard deviations."""
-        cosines = self.examples.slopes[reading, layer].cosines
-        return 1 / max(cosines.std(correction=0).item(), 1e-3), cosines.mean().item()
+    def cosines(self, reading: Reading, layer: int) -> Tensor:
+        return self.examples.slopes[reading, layer].cosines
 
     def promise(self, reading: Reading, layer: int, gate: Gate | None) -> float:
         """Of a rotation toward the prototype. Squared slopes sum to the Fisher information."""
@@ -79,6 +80,39 @@ class Profile:
         return vmf_kappa(self.examples.mean_length[layer], self.width)
 
 
+def calibrated(cosines: Tensor) -> tuple[float, float]:
+    """The kappa and the centre that put a gate's input in standard deviations."""
+    return 1 / max(cosines.std(correction=0).item(), 1e-3), cosines.mean().item()
+
+
+def promises(
+    examples: Rehearsal,
+    neutral: Rehearsal,
+    sites: list[Site],
+    slopes: Callable[[Tensor, Tensor], Tensor],
+) -> Tensor:
+    """Gain over root damage for many edits, each made at all the sites at once.
+
+    From a site's states and a loss's gradient there, `slopes` gives [tokens, edits].
+    """
+
+    def summed(rehearsal: Rehearsal, loss: Loss) -> Tensor:
+        found = (_gradients(rehearsal, minibatch, sites, loss) for minibatch in rehearsal)
+        return torch.cat([torch.stack([slopes(*pair) for pair in each]).sum(0) for each in found])
+
+    damage = summed(neutral, _likelihood_loss).square().sum(0)
+    return -summed(examples, _ranking_loss).sum(0) / (damage + 0.01 * damage.mean() + 1e-12).sqrt()
+
+
+@torch.enable_grad()
+def _gradients(
+    rehearsal: Rehearsal, minibatch: Minibatch, sites: list[Site], loss: Loss
+) -> list[tuple[Tensor, Tensor]]:
+    log_probs, watched = minibatch.watch(rehearsal.bench.runner, sites)
+    gradients = watched.gradients(loss(minibatch, log_probs))
+    return [(watched.states(site), gradients[site]) for site in sites]
+
+
 def _ranking_loss(minibatch: Minibatch, log_probs: Tensor) -> Tensor:
     return terms(minibatch, log_probs).log_loss.sum()
 
@@ -90,7 +124,7 @@ def _likelihood_loss(_: Minibatch, log_probs: Tensor) -> Tensor:
 def _survey(
     rehearsal: Rehearsal,
     prototypes: Prototypes,
-    loss: Callable[[Minibatch, Tensor], Tensor],
+    loss: Loss,
     advance: Callable[[float], object],
 ) -> Survey:
     layers = list(next(iter(prototypes.values())))
@@ -98,11 +132,8 @@ def _survey(
     joint_pull, token_pull = dict.fromkeys(layers, 0.0), dict.fromkeys(layers, 0.0)
     total, tokens = dict.fromkeys(layers, ONE * 0), 0
     for minibatch in rehearsal:
-        with torch.enable_grad():
-            log_probs, watched = minibatch.watch(rehearsal.bench.runner, layers)
-            gradients = watched.gradients(loss(minibatch, log_probs))
-        for layer, gradient in gradients.items():
-            states = watched.states(layer)
+        pulls = _gradients(rehearsal, minibatch, list(map(Site, layers)), loss)
+        for layer, (states, gradient) in zip(layers, pulls, strict=True):
             points = unit(states)
             # The gradient for a turn of one radian, which can only be along the sphere.
             pull = (gradient - dot(gradient, points) * points) * length(states)
@@ -110,7 +141,7 @@ def _survey(
             token_pull[layer] += pull.square().sum().item()
             total[layer] = total[layer] + points.sum(0)
             for reading, targets in prototypes.items():
-                turn = Rotation(targets[layer], 1.0).turn(states, ONE)
+                turn = Rotation(targets[layer]).turn(states, ONE)
                 columns[reading, layer].append(torch.cat([turn.cosine, dot(pull, turn.tangent)], 1))
         tokens += len(states)
         advance(1)

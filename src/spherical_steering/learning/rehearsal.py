@@ -8,16 +8,17 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from statistics import fmean
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from spherical_steering.data.rendering import Encoded
-from spherical_steering.geometry.rotation import Operators
+from spherical_steering.geometry.operator import Operators
+from spherical_steering.geometry.site import Site
 from spherical_steering.models.likelihood import log_probs
-from spherical_steering.models.paths import Positions, scoring_paths
+from spherical_steering.models.paths import scoring_paths
+from spherical_steering.models.positions import Where
 from spherical_steering.models.runner import Edits, Fork, Runner
 
 # The plain model's distribution is kept as its likeliest tokens and one bucket for the rest.
@@ -29,12 +30,19 @@ ENDING = -1
 
 
 @dataclass
+class Memory:
+    """What is left for cached activations."""
+
+    free_bytes: int
+
+
+@dataclass(frozen=True)
 class Bench:
-    """A model, where it is steered, and the memory that is left for cached activations."""
+    """A model, and where it is steered."""
 
     runner: Runner
-    positions: Positions
-    cache_bytes: int
+    positions: Where
+    memory: Memory
 
 
 @dataclass(frozen=True)
@@ -74,19 +82,19 @@ class Minibatch:
         pairs = zip(self.forks, self.tokens, strict=True)
         return torch.cat([log_probs(runner.rerun(fork, edits), tokens) for fork, tokens in pairs])
 
-    def watch(self, runner: Runner, layers: Collection[int]) -> tuple[Tensor, "Watched"]:
-        """A plain run that leaves each layer's output open to gradients."""
-        watched = Watched({layer: [] for layer in layers}, [])
+    def watch(self, runner: Runner, sites: Sequence[Site]) -> tuple[Tensor, "Watched"]:
+        """A plain run that leaves the states at each site open to gradients."""
+        watched = Watched({site: [] for site in sites}, [])
 
-        def keep(layer: int, hidden: Tensor, strengths: Tensor) -> Tensor:
+        def keep(site: Site, hidden: Tensor, strengths: Tensor) -> Tensor:
             if not hidden.requires_grad:
                 hidden = hidden.detach().requires_grad_(torch.is_grad_enabled())
-            watched.outputs[layer].append(hidden)
-            if layer == min(layers):
+            watched.outputs[site].append(hidden)
+            if site == sites[0]:
                 watched.steered.append(strengths[..., 0] != 0)
             return hidden
 
-        return self.run(runner, {layer: partial(keep, layer) for layer in layers}), watched
+        return self.run(runner, {site: partial(keep, site) for site in sites}), watched
 
     def divergence(self, steered: Tensor) -> Tensor:
         """Each token's KL from the plain model, a little low for ignoring the bucket's inside."""
@@ -96,17 +104,17 @@ class Minibatch:
 
 @dataclass(frozen=True)
 class Watched:
-    outputs: dict[int, list[Tensor]]
+    outputs: dict[Site, list[Tensor]]
     steered: list[Tensor]
 
-    def states(self, layer: int) -> Tensor:
+    def states(self, site: Site) -> Tensor:
         """[tokens, width] at the positions that a steering would edit."""
-        return self._steered(self.outputs[layer]).detach()
+        return self._steered(self.outputs[site]).detach()
 
-    def gradients(self, loss: Tensor) -> dict[int, Tensor]:
-        """The same for the gradient of a loss, at every layer from one backward pass."""
+    def gradients(self, loss: Tensor) -> dict[Site, Tensor]:
+        """The same for the gradient of a loss, at every site from one backward pass."""
         flat = iter(torch.autograd.grad(loss, [h for each in self.outputs.values() for h in each]))
-        return {layer: self._steered([next(flat) for _ in self.steered]) for layer in self.outputs}
+        return {site: self._steered([next(flat) for _ in self.steered]) for site in self.outputs}
 
     def _steered(self, tensors: list[Tensor]) -> Tensor:
         pairs = zip(tensors, self.steered, strict=True)
@@ -116,7 +124,7 @@ class Watched:
 class Rehearsal:
     """Minibatches, each prepared on first use and kept while the bench has memory for it.
 
-    Edits must have their lowest layer at or above one of `layers`.
+    Edits must all come after one of the blocks `layers`, of which -1 is before the first.
     """
 
     def __init__(
@@ -131,10 +139,6 @@ class Rehearsal:
         self._kept: dict[int, Minibatch] = {}
         self._bytes = 0
 
-    @property
-    def mean_answer_tokens(self) -> float:
-        return fmean(len(answer) for part in self._parts for e in part for answer in e.answers)
-
     def __len__(self) -> int:
         return len(self._parts)
 
@@ -146,10 +150,10 @@ class Rehearsal:
             return self._kept[index]
         minibatch = self._prepare(self._parts[index])
         size = minibatch.plain.nbytes * 3 + sum(fork.nbytes for fork in minibatch.forks)
-        if size <= self.bench.cache_bytes:
+        if size <= self.bench.memory.free_bytes:
             self._kept[index] = minibatch
             self._bytes += size
-            self.bench.cache_bytes -= size
+            self.bench.memory.free_bytes -= size
         return minibatch
 
     @torch.no_grad()
@@ -161,7 +165,7 @@ class Rehearsal:
         return torch.cat(parts).mean().item()
 
     def __del__(self) -> None:
-        self.bench.cache_bytes += self._bytes
+        self.bench.memory.free_bytes += self._bytes
 
     @torch.no_grad()
     def _prepare(self, examples: Sequence[Encoded]) -> Minibatch:
@@ -186,7 +190,7 @@ class Rehearsal:
 def _ended(example: Encoded) -> Encoded:
     """A steering that is never shown how wanted answers end goes on repeating them."""
     wanted, unwanted = example.answers[: example.positives], example.answers[example.positives :]
-    if not unwanted:  # Neutral text, which is cut off and does not end.
+    if not example.ends:
         return example
     return replace(
         example, answers=[np.append(each, np.int32(ENDING)) for each in wanted] + unwanted

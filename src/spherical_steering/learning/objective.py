@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spherical_steering.geometry.rotation import Operators
-from spherical_steering.methods.rehearsal import Minibatch, Rehearsal
+from spherical_steering.geometry.operator import Operators
+from spherical_steering.learning.rehearsal import Minibatch, Rehearsal
 
 # Summed scores grow with length, so they are divided by a fifth of the mean answer's tokens.
 TOKENS_PER_TEMPERATURE = 5
@@ -20,6 +20,7 @@ DIVERGENCE_WEIGHT = 0.3
 # answer at all. That token decides what is written, so the positives' counts extra.
 OPENING_WEIGHT = 0.4
 # The cheapest way to sink "The capital is Paris" below a politer answer is to forget Paris.
+# A token that both sides agree on is guarded, as far as the plain model knew it.
 CONTENT_WEIGHT = 1.0
 
 
@@ -59,7 +60,8 @@ def terms(minibatch: Minibatch, steered: Tensor) -> Terms:
 def training_loss(minibatch: Minibatch, steered: Tensor) -> Tensor:
     own = terms(minibatch, steered)
     ranking = (own.log_loss + LIKELIHOOD_WEIGHT * own.surprise).mean()
-    forgotten = (minibatch.plain - steered)[minibatch.content, 0].relu().sum()
+    before, after = minibatch.plain[minibatch.content, 0], steered[minibatch.content, 0]
+    forgotten = before.exp() @ (before - after).relu()
     ranking = ranking + CONTENT_WEIGHT * forgotten / len(minibatch.examples)
     return ranking + DIVERGENCE_WEIGHT * minibatch.divergence(steered).mean()
 

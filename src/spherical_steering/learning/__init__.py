@@ -1,0 +1,1 @@
+"""What methods learn with: activations, gradients, the damage budget and one training loop."""

@@ -1,0 +1,97 @@
+"""`spherical`: the paper's gated rotation toward the gap between the classes' means."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Annotated
+
+import torch
+
+from spherical_steering.data.rendering import Encoded
+from spherical_steering.errors import SteeringWarning
+from spherical_steering.geometry.operator import Gate, Operators
+from spherical_steering.geometry.rotation import Rotation
+from spherical_steering.geometry.site import Site
+from spherical_steering.geometry.sphere import unit
+from spherical_steering.learning.activations import Reading, read_activations
+from spherical_steering.learning.budget import toward
+from spherical_steering.learning.candidates import Candidate
+from spherical_steering.learning.nominees import Nominee, nominate
+from spherical_steering.learning.study import Study
+from spherical_steering.methods.method import Method, number
+from spherical_steering.models.runner import Runner
+
+FIRST_STEP = 0.2
+GATE_SAMPLE = 256
+
+
+class Spherical(Method):
+    """The profile nominates layers, readings and gates, and a race decides."""
+
+    name = "spherical"
+    own_gate = True
+    without = ("scale",)
+
+    gate: bool = True
+    alpha: Annotated[float, number("alpha", above=0)] | None = None
+    reading: Reading | None = None
+
+    @property
+    def is_settled(self) -> bool:
+        needed = (self.layers, self.alpha, *((self.beta, self.kappa) if self.gate else ()))
+        return None not in needed
+
+    @property
+    def given_size(self) -> float | None:
+        return self.alpha
+
+    def as_given(self, runner: Runner, examples: Sequence[Encoded]) -> Operators:
+        sites, gate = [Site(layer) for layer in self.layers or ()], None
+        if self.kappa is not None and self.beta is not None:
+            gate = Gate(self.kappa, self.beta, self.centre or 0.0)
+        read = read_activations(runner, examples, sites, kept_tokens=GATE_SAMPLE)
+        operators = {
+            site: Rotation(
+                unit(read.gap(site, self.reading or "last")), alpha=self.alpha or 1, gate=gate
+            )
+            for site in sites
+        }
+        states, full = {site: read.states(site, True).values for site in sites}, torch.ones(())
+        if not any(each.turn(states[site], full).step.any() for site, each in operators.items()):
+            warn_of_shut_gate("the answers that were read")
+        return operators
+
+    def fit(self, study: Study, alone: int = 7) -> Candidate:
+        singles, profile = self.single_layers(study), study.profile()
+        best = study.best(nominate(singles, study.given_layers, alone), tries=2)
+        promise = {each.site.layer: each.promise for each in singles[::-1]}
+        best.details.update(
+            reading=best.settings["reading"],
+            promise=dict(sorted(promise.items())),
+            vmf_kappa={site.layer: profile.concentration(site.layer) for site in best.operators},
+        )
+        return best
+
+    def single_layers(self, study: Study) -> list[Nominee]:
+        """Every layer and reading under its most promising gate, the best first."""
+        profile, singles = study.profile(), []
+        for reading in [self.reading] if self.reading else ("last", "mean"):
+            for site in map(Site, study.upper_layers):
+                cosines = profile.cosines(reading, site.layer)
+                gates = self.given_gate.choices(cosines) if self.gate else [None]
+                promises = [profile.promise(reading, site.layer, gate) for gate in gates]
+                gate = gates[promises.index(max(promises))]
+                rotation = Rotation(unit(study.gap(site, reading)), alpha=FIRST_STEP, gate=gate)
+                singles.append(Nominee(max(promises), reading, site, rotation))
+        return sorted(singles, key=lambda each: -each.promise)
+
+    def refit(self, study: Study, operators: Operators) -> Operators:
+        return {site: toward(each, unit(study.gap(site))) for site, each in operators.items()}
+
+
+def warn_of_shut_gate(where: str) -> None:
+    warnings.warn(
+        f"The gate never opened on {where}, so the steering changed nothing there. Lower beta, "
+        "or leave beta and kappa out so that the gate is calibrated.",
+        SteeringWarning,
+        stacklevel=3,
+    )

@@ -1,0 +1,46 @@
+"""Which of a sequence's tokens are steered."""
+
+from typing import Any, Literal, NamedTuple, get_args
+
+from spherical_steering.errors import check_choice
+
+Positions = Literal["response", "all", "newest", "last", "edges"]
+Where = Positions | tuple[Positions, ...]
+"""Steerings that are applied together each have their own, and a channel of the strengths."""
+
+EDGE_TOKENS = 7
+ENDLESS = 2**30
+
+
+class Span(NamedTuple):
+    """The steered tokens, counting real tokens from one: up to `head`, and `first` to `last`."""
+
+    head: int
+    first: int
+    last: int
+
+
+def span(positions: Positions, prompt_length: int) -> Span:
+    match positions:
+        case "all":
+            return Span(0, 1, ENDLESS)
+        case "last":
+            return Span(0, prompt_length, prompt_length)
+        case "edges":
+            edge = min(EDGE_TOKENS, prompt_length // 2)
+            return Span(edge, prompt_length - edge + 1, prompt_length)
+        case _:
+            return Span(0, prompt_length, ENDLESS)
+
+
+def within(rank: Any, head: Any, first: Any, last: Any) -> Any:
+    """Whether tokens lie in a span. Arrays and tensors broadcast."""
+    return (rank >= 1) & ((rank <= head) | ((rank >= first) & (rank <= last)))
+
+
+def channels(where: Where) -> tuple[Positions, ...]:
+    return (where,) if isinstance(where, str) else where
+
+
+def checked_positions(positions: Any) -> Positions:
+    return check_choice("positions", positions, get_args(Positions))
