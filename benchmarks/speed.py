@@ -7,6 +7,7 @@ import argparse
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -86,7 +87,9 @@ def fitting(job):
 def decoding(job):
     for file in job.options.steering or [None]:
         steering = ss.load(file) if file else job.fit(job.examples(8)[0])
-        for rows in (1, 16):
+        if job.options.one_site:
+            steering = replace(steering, operators=dict([max(steering.operators.items())]))
+        for rows in job.options.rows:
             time_decoding(job, steering, rows)
 
 
@@ -131,6 +134,8 @@ def main():
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[4, 8, 16, 32])
     parser.add_argument("--steps", type=int, default=384, help="of plain and of steered decoding")
     parser.add_argument("--steering", nargs="+", help="files to decode with, in place of one layer")
+    parser.add_argument("--one-site", action="store_true", help="keep only one of a file's sites")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 16], help="batches to decode")
     parser.add_argument("--only", nargs="+", choices=MEASURES, default=MEASURES)
     job = Job(parser.parse_args())
     print(f"{job.options.model}, {job.model.dtype}, {torch.get_num_threads()} threads")

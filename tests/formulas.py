@@ -45,7 +45,43 @@ def householder(h, amount, probe, **layers):
     return (gamma.sin() * mirrored + (between - gamma).sin() * h) / between.sin()
 
 
+def class_step(h, amount, probes, beta, chosen):
+    chances = (probes @ unit(h)).softmax(0)
+    doubt = (chances.sum() - chances[chosen]) - chances[chosen]
+    return min(amount * max(0, (doubt.item() - beta) / (1 - beta)), 1), chances
+
+
+def class_rotation(h, amount, target, probes, sizes, beta, gated, chosen=0):
+    step, _ = class_step(h, amount * sizes[chosen].item(), probes, beta, chosen)
+    return reference.rotate(h, target[chosen], step)
+
+
+def class_flow(h, amount, target, probes, sizes, beta, gated, steps, chosen=0):
+    """The gradient comes from autograd. The probes are the prototypes times κ, less a constant."""
+    at = unit(h)
+    for _ in range(steps):
+        step, _ = class_step(at, amount * sizes[chosen].item(), probes, beta, chosen)
+        with torch.enable_grad():
+            free = at.clone().requires_grad_()
+            logits = probes @ unit(free)
+            # The same slope as log p's, in a form that does not vanish as p nears one.
+            others = torch.cat([logits[:chosen], logits[chosen + 1 :]])
+            (gradient,) = torch.autograd.grad(logits[chosen] - others.logsumexp(0), free)
+        angle = step / steps * math.pi / 2
+        at = math.cos(angle) * at + math.sin(angle) * unit(gradient)
+    return h.norm() * at
+
+
+def subspace(h, amount, target, sizes, probes, biases):
+    axes = zip(target, sizes, probes, biases, strict=True)
+    pull = sum(axis * size * (probe @ unit(h) + bias).sigmoid() for axis, size, probe, bias in axes)
+    return reference.rotate(h, unit(pull), amount * pull.norm().item())
+
+
 EDITS = {
+    "class-rotation": class_rotation,
+    "class-flow": class_flow,
+    "subspace-rotation": subspace,
     "addition": lambda h, amount, vector: h + amount * vector,
     "scaling": lambda h, amount, gains: h * (1 + amount * gains),
     "projection": lambda h, amount, direction: h - min(amount, 1) * (h @ direction) * direction,
@@ -57,7 +93,7 @@ EDITS = {
 }
 
 
-def edited(operator, h, strength):
+def edited(operator, h, strength, **more):
     gate = operator.gate
     if operator.name == "rotation":
         settings = (gate.beta, gate.kappa, strength, gate.centre, gate.direction) if gate else ()
@@ -69,7 +105,7 @@ def edited(operator, h, strength):
         doubt = -math.tanh(gate.kappa * (unit(h) @ gate.direction - gate.centre))
         amount *= max(0, (doubt - gate.beta) / (1 - gate.beta))
     parts = {k: v.double() if torch.is_tensor(v) else v for k, v in operator.parts.items()}
-    return EDITS[operator.name](h.double(), amount, **parts).float()
+    return EDITS[operator.name](h.double(), amount, **parts, **more).float()
 
 
 def hook(model, site, change):

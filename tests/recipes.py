@@ -3,6 +3,9 @@
 import re
 from pathlib import Path
 
+import spherical_steering as ss
+from tests.tiny import TOKENIZER
+
 DOCS = Path(__file__).parents[1] / "docs"
 
 
@@ -12,5 +15,6 @@ def run_recipe(page, heading, **names):
     (text,) = [each for each in section if each.startswith(heading + "\n")]
     blocks = re.findall(r"```python\n(.*?)```", text, flags=re.DOTALL)
     assert blocks
+    names = {"ss": ss, "tokenizer": TOKENIZER} | names
     exec("\n".join(blocks), names)
     return names

@@ -36,7 +36,7 @@ def blocks_of(model):
 @contextmanager
 def hooked(model, steering, columns, strength):
     def hook(layer, _module, _inputs, output):
-        operator = steering.operators[layer, "block"]
+        operator = {site.layer: each for site, each in steering.operators.items()}[layer]
         gate = operator.gate
         settings = {"strength": strength}
         if gate is not None:

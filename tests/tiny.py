@@ -13,6 +13,7 @@ from spherical_steering.evaluation.setting import Setting
 from spherical_steering.models.structure import find_structure
 
 WINDOW = 8
+KINDS = ("aeiou", "kwxyz")
 SPECIAL = ["<pad>", "<s>", "</s>", "<user>", "<assistant>"]
 CHAT_TEMPLATE = (
     "<s>{% for m in messages %}"
@@ -70,7 +71,7 @@ EXAMPLES = [
 PAPER = {"method": "spherical", "alpha": 0.7, "beta": -0.6, "kappa": 3.0}
 
 
-def make_tokenizer(chat=False):
+def make_tokenizer(chat=False, marks=None):
     """One token for each byte. It adds a BOS, as Llama's does."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({token: i for i, token in enumerate(SPECIAL + alphabet)}, []))
@@ -85,6 +86,7 @@ def make_tokenizer(chat=False):
         extra_special_tokens=SPECIAL[3:],
         chat_template=CHAT_TEMPLATE if chat else None,
         model_input_names=["input_ids", "attention_mask"],
+        **marks or {},
     )
 
 
@@ -118,14 +120,14 @@ def padded(texts, side="left"):
     return TOKENIZER(texts, padding=True, padding_side=side, return_tensors="pt")
 
 
-def planted(count, seed=0, shuffled=False):
+def planted(count, seed=0, shuffled=False, kinds=KINDS):
     """Wanted answers are vowels and unwanted ones consonants, unless the sides are shuffled."""
     chance, examples = random.Random(seed), []
     for number in chance.sample(range(10**6), count):
-        sides = [["".join(chance.choices(letters, k=5))] for letters in ("aeiou", "kwxyz")]
+        sides = [["".join(chance.choices(letters, k=5))] for letters in kinds]
         if shuffled:
             chance.shuffle(sides)
-        examples.append(ss.Example(f"{number}:", *sides))
+        examples.append(ss.Example(f"{number}:", sides[0], [text for (text,) in sides[1:]]))
     return examples
 
 
@@ -136,7 +138,7 @@ def untrained():
 
 
 @cache
-def taught(**changes):
+def taught(kinds=KINDS, **changes):
     """A model that answers with vowels or consonants, as chance has it, and then stops.
 
     An untrained one only loops, which leaves nothing for the checks on text to tell apart.
@@ -145,7 +147,9 @@ def taught(**changes):
     optimiser = torch.optim.Adam(model.parameters(), 0.01)
     for step in range(150):
         texts = [
-            f"{e.prompt}{answer}</s>" for e in planted(16, 1000 + step) for answer in e.answers
+            f"{e.prompt}{answer}</s>"
+            for e in planted(16, 1000 + step, kinds=kinds)
+            for answer in e.answers
         ]
         inputs = padded(texts, "right")
         labels = inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from spherical_steering.evaluation.evaluating import evaluate
     from spherical_steering.evaluation.generation import generate
     from spherical_steering.evaluation.scoring import Scores, score
+    from spherical_steering.formats.sae_files import load_sae
     from spherical_steering.geometry.linear import Addition
     from spherical_steering.geometry.operator import Operator
     from spherical_steering.geometry.rotation import Rotation
@@ -19,12 +20,14 @@ if TYPE_CHECKING:
     from spherical_steering.learning.study import Study
     from spherical_steering.methods.method import Method
     from spherical_steering.methods.registry import register_method
+    from spherical_steering.models.anywhere import record
     from spherical_steering.models.trace import Trace
     from spherical_steering.search.comparing import compare
     from spherical_steering.search.comparison import Comparison
     from spherical_steering.search.fitting import fit
     from spherical_steering.steering.applying import steer
-    from spherical_steering.steering.report import Report
+    from spherical_steering.steering.building import from_activations, from_vector
+    from spherical_steering.steering.report import Interplay, Report
     from spherical_steering.steering.steering import Steering, load
 
 __all__ = [
@@ -32,6 +35,7 @@ __all__ = [
     "Candidate",
     "Comparison",
     "Example",
+    "Interplay",
     "Method",
     "Operator",
     "Report",
@@ -46,9 +50,13 @@ __all__ = [
     "compare",
     "evaluate",
     "fit",
+    "from_activations",
+    "from_vector",
     "generate",
     "load",
     "load_examples",
+    "load_sae",
+    "record",
     "register_method",
     "score",
     "steer",
@@ -59,6 +67,7 @@ _HOMES = {
     "Addition": "geometry.linear",
     "Candidate": "learning.candidates",
     "Comparison": "search.comparison",
+    "Interplay": "steering.report",
     "Method": "methods.method",
     "Operator": "geometry.operator",
     "Report": "steering.report",
@@ -71,9 +80,13 @@ _HOMES = {
     "compare": "search.comparing",
     "evaluate": "evaluation.evaluating",
     "fit": "search.fitting",
+    "from_activations": "steering.building",
+    "from_vector": "steering.building",
     "generate": "evaluation.generation",
     "load": "steering.steering",
     "load_examples": "data.loading",
+    "load_sae": "formats.sae_files",
+    "record": "models.anywhere",
     "register_method": "methods.registry",
     "score": "evaluation.scoring",
     "steer": "steering.applying",

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -78,9 +79,24 @@ def test_comparing_and_a_rivals_flags(steer, tmp_path):
     assert ss.load("sadi.safetensors").method == "sadi"
     assert not list(tmp_path.glob("*.checkpoint"))
     _, out, _ = steer("fit model few.csv -o s.safetensors --method caa --layer 2 --scale 3")
-    assert "addition, alpha 3, ungated" in out
+    assert "addition, alpha 3" in out
     code, _, err = steer("fit model few.csv -o s.safetensors --method caa --set depth=2")
     assert (code, "no setting depth" in err) == (2, True)
+
+
+def test_importing_a_vector_and_applying_two_files(steer, tmp_path):
+    np.save("v.npy", np.linspace(-1, 1, 32))
+    assert steer("import model v.npy --layer 2 --scale 3 -o v.safetensors")[0] == 0
+    searched()[1].save("s.safetensors")
+    both = "s.safetensors --with v.safetensors --strength 1 --strength -2 --dtype float32"
+    _, out, _ = steer(f"generate {both} 12: --max-new-tokens 5 --json")
+    steerings = [searched()[1], ss.load("v.safetensors")]
+    expected = ss.generate(taught(), TOKENIZER, "12:", steerings, [1, -2], max_new_tokens=5)
+    assert [json.loads(out)[0]["steered"]] == expected
+    write_pairs(tmp_path / "few.csv", planted(4, seed=2))
+    code, out, _ = steer(f"evaluate {both} few.csv --with-data few.csv")
+    assert (code, "v.safetensors alone" in out) == (3, True)
+    assert "--target once" in steer(f"generate {both} Hi --target joy")[2]
 
 
 def test_a_moved_model_and_a_fine_tune(steer, tmp_path):

@@ -1,6 +1,7 @@
 """Steerings of every method on tiny models, fitted once and without a verdict."""
 
 from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -11,6 +12,8 @@ from spherical_steering.methods.registry import configured
 from spherical_steering.search.job import Job, positions_for
 from spherical_steering.search.procedure import make_study, search
 from tests.tiny import TOKENIZER, planted, taught
+
+SAES = Path(__file__).parents[1] / "fixtures" / "sae"
 
 
 @torch.no_grad()
@@ -33,4 +36,10 @@ def steering_of(variant):
     name, _, option = variant.partition(" ")
     options = {"gated": {"gate": True}, "ungated": {"gate": False}, "plain": {"adaptive": False}}
     options |= {"adaptive": {"adaptive": True}}
-    return taught(head_dim=16), found(taught(head_dim=16), name, **options.get(option, {}))[0]
+    options |= {"rank": {"rank": 2}, "picked": {"sae": SAES / "saelens-standard"}}
+    model, settings = taught(head_dim=16), options.get(option, {})
+    if name == "vector":
+        settings = {
+            "vector": model.lm_head.weight[TOKENIZER.convert_tokens_to_ids(list("aeiou"))].sum(0)
+        }
+    return model, found(model, name, **settings)[0]

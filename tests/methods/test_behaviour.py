@@ -12,11 +12,22 @@ from tests.methods.fits import steering_of
 from tests.reference import flat, token_ids
 from tests.tiny import EXAMPLES, TOKENIZER, padded, planted, setting_of
 
-VARIANTS = [method.name for method in BUILT_IN if method.name != "angular"]
+VARIANTS = [method.name for method in BUILT_IN if method.name not in ("angular", "subspace", "sae")]
+VARIANTS += ["subspace rank", "sae picked"]
 VARIANTS += ["angular plain", "angular adaptive", "refined ungated", "spherical ungated"]
 VARIANTS += ["caa gated", "iti gated", "ablation gated"]
-KEEP_THE_NORM = ("refined", "spherical", "angular", "hpr")
-REVERSIBLE = ("refined", "spherical", "caa", "iti", "lofit")
+KEEP_THE_NORM = (
+    "refined",
+    "spherical",
+    "angular",
+    "hpr",
+    "prototypes",
+    "flow",
+    "subspace",
+    "sae",
+    "vector",
+)
+REVERSIBLE = ("refined", "spherical", "caa", "iti", "lofit", "subspace", "sae", "vector")
 SHORT = [each for each in EXAMPLES if len(each.prompt) < 34][1:] + planted(3, seed=1)
 PROMPTS = ["7:", "A longer prompt, 123:", "123456:"]
 GREEDY = {"max_new_tokens": 5, "min_new_tokens": 5, "do_sample": False}

@@ -54,7 +54,7 @@ def test_caa_adds_the_mean_difference_at_the_answers_letter(model):
     steering = ss.fit(model, TOKENIZER, examples, method="caa", layers=[2], scale=1.5)
     states = formulas.states(model, setting_of(model).renderer.examples(examples), (2, "block"))
     expected = torch.stack([wanted[-2] - unwanted[-2] for wanted, unwanted in states]).mean(0)
-    operator = steering.operators[2, "block"]
+    operator = steering.operators[ss.Site(2, "block")]
     assert (operator.alpha, steering.report) == (1.5, None)
     assert_close(operator.vector, expected.float(), atol=1e-4, rtol=0)
 
@@ -109,10 +109,10 @@ def test_angulars_plane_and_its_absolute_angle(model):
     component = torch.tensor(PCA(1).fit(torch.stack(candidates)).components_[0])
     second = unit(component - (component @ first) * first)
     second *= max(second, key=abs).sign()
-    operator = steering.operators[0, "mlp_norm"]
+    operator = steering.operators[ss.Site(0, "mlp_norm")]
     assert_close(operator.basis.double(), torch.stack([first, second]), atol=1e-3, rtol=0)
     assert len(steering.operators) == 7
-    assert (0, "attention_norm") not in steering.operators
+    assert ss.Site(0, "attention_norm") not in steering.operators
     # Ninety degrees removes the feature.
     assert operator(torch.ones(32), torch.ones(())) @ first.float() == pytest.approx(0, abs=1e-2)
 
@@ -120,10 +120,12 @@ def test_angulars_plane_and_its_absolute_angle(model):
 def test_ablation_equals_removing_the_direction_at_every_block_input_too(model):
     steering, study, _ = found(model, "ablation", planted(30), layers=[1], reading="last", scale=1)
     states = last_states(model, study.training, (1, "block"))
-    operator, ids = steering.operators[0, "input"], padded(["123:aeio"]).input_ids
+    operator, ids = steering.operators[ss.Site(0, "input")], padded(["123:aeio"]).input_ids
     gap = (states[:, 0] - states[:, 1]).mean(0)
     assert_close(operator.direction.double(), unit(gap), atol=1e-4, rtol=0)
-    everywhere = [(layer, kind) for layer in LAYERS for kind in ("input", "attention", "mlp")]
+    everywhere = [
+        ss.Site(layer, kind) for layer in LAYERS for kind in ("input", "attention", "mlp")
+    ]
     source = replace(steering, operators=dict.fromkeys(everywhere, operator))
     with ss.steer(model, steering):
         ours = model(ids).logits[0]

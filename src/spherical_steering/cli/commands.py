@@ -9,13 +9,13 @@ from typer import Argument, Exit, Option, Typer
 import spherical_steering as ss
 from spherical_steering.cli import display
 from spherical_steering.cli.options import (
+    Applying,
     Columns,
     Fitting,
     Hardware,
     Json,
     Judging,
     Method,
-    Target,
     grouped,
 )
 from spherical_steering.errors import SteeringError, SteeringWarning, check_choice
@@ -72,7 +72,12 @@ def fit(
         columns.load(data),
         method.settings() | fitting.settings() | judging.settings(),
     )
-    steering = ss.fit(*hardware.load(model), examples, checkpoint=_checkpoint(output), **settings)
+    steering = ss.fit(
+        *hardware.load(model, images=_have_images(examples)),
+        examples,
+        checkpoint=_checkpoint(output),
+        **settings,
+    )
     steering.save(output)
     display.show_steering(steering.header(), output, as_json)
     _exit_unless_it_works(steering.report)
@@ -83,9 +88,9 @@ def fit(
 def generate(
     file: File,
     prompts: Annotated[list[str], Argument(help="One prompt or several.", metavar="PROMPT...")],
-    target: Target,
+    applying: Applying,
     hardware: Hardware,
-    strength: Annotated[float, Option(help="Zero is plain; negative steers away.")] = 1.0,
+    image: Annotated[Path | None, Option(help="For a vision-language model.")] = None,
     max_new_tokens: Annotated[int | None, Option(help="By default 128.")] = None,
     temperature: Annotated[float, Option(min=0, help="Zero is greedy.")] = 0.0,
     seed: Annotated[int, Option(min=0, max=2**32 - 1, help="For sampling.")] = 0,
@@ -95,30 +100,30 @@ def generate(
     """Print the plain and the steered answer side by side."""
     from transformers import set_seed
 
-    model, tokenizer, steering = target.load(file, hardware)
+    model, tokenizer, steerings = applying.load(file, hardware, image is not None)
+    strengths, targets = applying.settings(steerings)
     set_seed(seed)
     sampling: dict[str, Any] = {"temperature": temperature} if temperature > 0 else {}
     texts = ss.generate(
         model,
         tokenizer,
         prompts * 2,
-        steering,
-        [0.0] * len(prompts) + [strength] * len(prompts),
-        template=target.template,
+        steerings,
+        [[0.0] * len(prompts) + [strength] * len(prompts) for strength in strengths],
+        target=targets,
+        images=image,
+        template=applying.template,
         positions=positions,
         max_new_tokens=max_new_tokens,
         do_sample=temperature > 0,
         **sampling,
     )
-    if steering.report and not 0 <= strength <= steering.report.sound_strengths[1]:
-        warnings.warn(
-            f"Strength {strength:g} is outside the range judged sound, "
-            f"0 to {steering.report.sound_strengths[1]:g}.",
-            SteeringWarning,
-            stacklevel=1,
-        )
+    for steering, strength in zip(steerings, strengths, strict=True):
+        if steering.report and not 0 <= strength <= (most := steering.report.sound_strengths[1]):
+            warning = f"Strength {strength:g} is outside the range judged sound, 0 to {most:g}."
+            warnings.warn(warning, SteeringWarning, stacklevel=1)
     plain, steered = texts[: len(prompts)], texts[len(prompts) :]
-    if strength and plain == steered:
+    if any(strengths) and plain == steered:
         warning = "The steering changed no word. `steer evaluate` shows how often its gate opens."
         warnings.warn(warning, SteeringWarning, stacklevel=1)
     display.show_answers(prompts, plain, steered, as_json)
@@ -129,17 +134,36 @@ def generate(
 def evaluate(
     file: File,
     data: Data,
-    target: Target,
+    applying: Applying,
     judging: Judging,
     columns: Columns,
     hardware: Hardware,
+    with_data: Annotated[
+        list[str] | None, Option(help="The examples of each --with file, to see how they interact.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Judge a steering on new examples, plain beside steered."""
-    examples, settings = columns.load(data), judging.settings()
-    model, tokenizer, steering = target.load(file, hardware)
-    report = ss.evaluate(model, tokenizer, examples, steering, template=target.template, **settings)
-    display.show_report(report, as_json)
+    """Judge a steering, or several together, on new examples."""
+    if with_data and len(with_data) != len(applying.also or ()):
+        raise SteeringError("Give --with-data once for each --with.")
+    sets = [columns.load(each) for each in (data, *(with_data or ()))]
+    settings: dict[str, Any] = judging.settings() | {"template": applying.template}
+    model, tokenizer, steerings = applying.load(file, hardware, any(map(_have_images, sets)))
+    strengths, targets = applying.settings(steerings)
+    one = len(steerings) == 1
+    report = ss.evaluate(
+        model,
+        tokenizer,
+        sets if with_data else sets[0],
+        steerings[0] if one else steerings,
+        strengths[0] if one else strengths,
+        target=targets[0] if one else targets,
+        **settings,
+    )
+    if with_data:
+        display.show_interplay(report, [file, *(applying.also or ())], as_json)
+    else:
+        display.show_report(report, as_json)
     _exit_unless_it_works(report)
 
 
@@ -153,6 +177,7 @@ def compare(
     columns: Columns,
     hardware: Hardware,
     method: Annotated[list[str] | None, Option(help="Repeatable; by default all.")] = None,
+    sae: Annotated[str | None, Option(help="An SAE, for the method sae.")] = None,
     test: Annotated[str | None, Option(help="Held-out examples; else some of DATA.")] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="Keep the winner.")] = None,
     keep: Annotated[Path | None, Option(help="A folder for every method's steering.")] = None,
@@ -166,10 +191,20 @@ def compare(
         check_writable(keep / "refined.safetensors")
     examples, settings = columns.load(data), fitting.settings() | judging.settings()
     held_out = None if test is None else columns.load(test)
-    names = method and [name.strip() for names in method for name in names.split(",")]
+    names: Any = method and [name.strip() for names in method for name in names.split(",")]
+    if sae is not None:
+        from spherical_steering.methods.registry import compared_methods
+
+        names = names or [each.name for each in compared_methods(None, None)]
+        names = {name: {} for name in names} | {"sae": {"sae": sae}}
     checkpoint = checkpoint or _checkpoint(output or (keep or Path()) / "compare")
     comparison = ss.compare(
-        *hardware.load(model), examples, names, test=held_out, checkpoint=checkpoint, **settings
+        *hardware.load(model, images=_have_images(examples)),
+        examples,
+        names,
+        test=held_out,
+        checkpoint=checkpoint,
+        **settings,
     )
     if output is not None:
         comparison.winner.save(output)
@@ -177,6 +212,36 @@ def compare(
         for name, steering in comparison.steerings.items():
             steering.save(keep / f"{name}.safetensors")
     display.show_comparison(comparison, as_json)
+
+
+@app.command("import")
+@grouped
+def import_vector(
+    model: Model,
+    vector: Annotated[Path, Argument(help="A GGUF control vector, or a vector in a .npy file.")],
+    output: Annotated[Path, Option("--output", "-o", help="The steering file to write.")],
+    hardware: Hardware,
+    layer: Annotated[int | None, Option(help="For a vector that names no layer.")] = None,
+    scale: Annotated[float | None, Option(help="How much of it is added; by default 1.")] = None,
+    alpha: Annotated[float | None, Option(help="Turn this far toward it instead.")] = None,
+    positions: Annotated[str, Option(help="llama.cpp and repeng steer all.")] = "all",
+    as_json: Json = False,
+) -> None:
+    """Make a steering file from a vector of repeng's, llama.cpp's or your own."""
+    from spherical_steering.steering.vectors import read_vectors
+
+    _check_output(output, str(vector))
+    vectors = read_vectors(vector)
+    loaded, tokenizer = hardware.load(model)
+    options: dict[str, Any] = {
+        "layer": layer,
+        "scale": scale,
+        "alpha": alpha,
+        "positions": positions,
+    }
+    steering = ss.from_vector(loaded, vectors.get(None, vectors), tokenizer=tokenizer, **options)
+    steering.save(output)
+    display.show_steering(steering.header(), output, as_json)
 
 
 @app.command()
@@ -218,6 +283,10 @@ def benchmark(
     task = TruthfulQA(data, prompts, limit, fit_limit, fold)
     settings = method.settings() | fitting.settings() | judging.settings()
     display.show_benchmark(task.run(*hardware.load(model), save, **settings), as_json)
+
+
+def _have_images(examples: list[ss.Example]) -> bool:
+    return any(each.image is not None for each in examples)
 
 
 def _check_output(output: Path, *sources: str | None) -> None:

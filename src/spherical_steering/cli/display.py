@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from spherical_steering.benchmarks.truthfulqa import Fold, Result
     from spherical_steering.search.comparison import Comparison, Row
     from spherical_steering.steering.header import Edit, Header
-    from spherical_steering.steering.report import Change, Ranking, Report
+    from spherical_steering.steering.report import Change, Interplay, Ranking, Report
 
 COLOURS = {"works": "bold green", "unproven": "bold yellow", "harmful": "bold red"}
 METRICS = {"pairs": "Pairs won", "mc1": "MC1", "mc2": "MC2", "mc3": "MC3"}
@@ -30,14 +30,16 @@ def show_steering(header: "Header", path: Path | None, as_json: bool) -> None:
         print(header.model_dump_json(indent=2))
         return
     origin, model = header.origin, header.origin.model
+    template = origin.template.name if origin.template else "any"
     shape = f"{model.architecture}, {model.layers} layers of width {model.width}"
     _facts(
         [("File", f"{path} (format {header.format_version})")] * (path is not None)
         + [
             ("Model", f"{model.name or 'unnamed'} ({shape})"),
             ("Method", f"{origin.method}, from {origin.examples} examples"),
-            ("Template", f"{origin.template.name}, steering {origin.positions} positions"),
+            ("Template", f"{template}, steering {origin.positions} positions"),
         ]
+        + [("Classes", ", ".join(origin.classes))] * bool(origin.classes)
         + _edits(header.edits)
     )
     if header.report is None:
@@ -51,11 +53,15 @@ def show_report(report: "Report", as_json: bool) -> None:
         print(report.model_dump_json(indent=2))
         return
     text, damage = report.text, report.damage
-    samples = [(each.prompt, each.plain, each.steered) for each in text.samples]
+    samples = [
+        (f"[{each.target}] " * bool(each.target) + each.prompt, each.plain, each.steered)
+        for each in text.samples
+    ]
     _table(("Prompt", "Plain", "Steered"), samples, lines=True)
     _table(
         (f"{report.prompts} prompts, {report.basis}", *CHANGE_COLUMNS),
         _ranking_rows(report.summed, report.normalised)
+        + [(f"Pairs won by {name}", *_cells(each)) for name, each in report.classes.items()]
         + [("Text like the positives", *_cells(text.moved))]
         + [
             (f"{kind} answers: {name}", *_cells(fault.share))
@@ -120,6 +126,23 @@ def show_comparison(comparison: "Comparison", as_json: bool) -> None:
     _verdict(report)
 
 
+def show_interplay(interplay: "Interplay", names: Sequence[str], as_json: bool) -> None:
+    if as_json:
+        print(interplay.model_dump_json(indent=2))
+        return
+    rows = []
+    for name, each in zip(names, interplay.behaviours, strict=True):
+        _line(f"All together, on the examples of {name}", "bold")
+        show_report(each.report, as_json=False)
+        kept = "no clear gain" if each.kept is None else f"{each.kept:.0%}"
+        rows.append([name, *map(_gain, [*each.under, each.together]), kept])
+    _table(
+        ("Gain in pairs on the examples of", *(f"{n} alone" for n in names), "Together", "Kept"),
+        rows,
+    )
+    _line(f"Verdict: {interplay.verdict}", COLOURS[interplay.verdict])
+
+
 def _verdict(report: "Report") -> None:
     _line(f"Verdict: {report.verdict}", COLOURS[report.verdict])
     _line(f"{report.reason} {report.advice}")
@@ -166,10 +189,10 @@ def _edits(edits: Sequence["Edit"]) -> list[tuple[str, str]]:
     for edit in edits:
         gate = edit.gate.model_dump(exclude={"own_direction"}) if edit.gate else {}
         numbers = {"alpha": edit.alpha} | edit.settings | gate
-        listed = [f"{name} {value:.3g}" for name, value in numbers.items()] + ["ungated"] * (
-            not gate
+        listed = [f"{name} {value:.3g}" for name, value in numbers.items()]
+        layers[edit.site.module or edit.site.kind, f"{edit.operator}, {', '.join(listed)}"].append(
+            edit.site.layer
         )
-        layers[edit.site.kind, f"{edit.operator}, {', '.join(listed)}"].append(edit.site.layer)
     return [
         (f"Layer {_layers(own)}" + f", {kind}" * (kind != "block"), text)
         for (kind, text), own in layers.items()
@@ -230,7 +253,7 @@ def _facts(rows: Iterable[tuple[str, str]]) -> None:
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], lines: bool = False) -> None:
     table = Table(box=box.HORIZONTALS if lines else box.SIMPLE_HEAD, show_lines=lines)
     for heading in headings:
-        table.add_column(heading, overflow="fold")
+        table.add_column(_literal(heading), overflow="fold")
     for row in rows:
         table.add_row(*map(_literal, row))
     Console().print(table)

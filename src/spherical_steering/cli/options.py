@@ -51,38 +51,67 @@ class Hardware:
         bool, _option("Model", "Run the code in the model's repository.", "--trust-remote-code")
     ] = False
 
-    def load(self, name: str, revision: str | None = None) -> tuple[Any, Any]:
+    def load(self, name: str, revision: str | None = None, images: bool = False) -> tuple[Any, Any]:
         from spherical_steering.models.loading import load_model, silence_progress
 
         if not sys.stderr.isatty():
             silence_progress()
-        return load_model(name, revision=revision, **asdict(self))
+        return load_model(name, revision=revision, images=images, **asdict(self))
 
 
 @dataclass(frozen=True)
-class Target:
+class Applying:
     model: Annotated[str | None, _option("Model", "Where the file's model is now.")] = None
     allow_other_weights: Annotated[
         bool, _option("Model", "Accept a fine-tune of the file's model.", "--allow-other-weights")
     ] = False
     template: Annotated[str | None, _option("Model", "chat or raw, over the file's own.")] = None
 
-    def load(self, file: str, hardware: Hardware) -> tuple[Any, Any, Any]:
-        """The model, its tokenizer and the steering."""
+    also: Annotated[
+        list[str] | None, _option("Steering", "A file to apply as well; repeatable.", "--with")
+    ] = None
+    strength: Annotated[
+        list[float] | None,
+        _option("Steering", "Zero is plain; negative steers away. One, or one for each file."),
+    ] = None
+    target: Annotated[
+        list[str] | None, _option("Steering", "The class to steer toward, for each file with some.")
+    ] = None
+
+    def settings(self, steerings: list[Any]) -> tuple[list[float], list[str | None]]:
+        """A strength and a target for each steering."""
+        strengths, names = self.strength or [1.0], list(self.target or ())
+        if len(strengths) not in (1, len(steerings)):
+            raise SteeringError("Give --strength once, or once for each file.")
+        if names and len(names) != sum(bool(each.classes) for each in steerings):
+            raise SteeringError("Give --target once for each file that has classes, and no other.")
+        targets = [names.pop(0) if names and each.classes else None for each in steerings]
+        return strengths * (len(steerings) // len(strengths)), targets
+
+    def load(self, file: str, hardware: Hardware, images: bool) -> tuple[Any, Any, list[Any]]:
+        """The model, its tokenizer and the steerings."""
         from spherical_steering.steering.steering import load
 
-        steering = load(file)
-        fitted = steering.origin.model
+        steerings = [load(each) for each in (file, *(self.also or ()))]
+        self.settings(steerings)
+        fitted, images = (
+            steerings[0].origin.model,
+            images or any(s.origin.images for s in steerings),
+        )
         if self.model is not None:
-            model, tokenizer = hardware.load(self.model)
+            model, tokenizer = hardware.load(self.model, images=images)
         elif fitted.name:
             try:
-                model, tokenizer = hardware.load(fitted.name, fitted.revision)
+                model, tokenizer = hardware.load(fitted.name, fitted.revision, images)
             except SteeringError as error:
                 raise SteeringError(f"{error} Say where it is with --model.") from error
         else:
             raise SteeringError(f"{file} does not name its model. Say where it is with --model.")
-        return model, tokenizer, steering.transfer(model) if self.allow_other_weights else steering
+        return (
+            model,
+            tokenizer,
+            [s.transfer(model) if self.allow_other_weights else s for s in steerings],
+        )
 
 
 @dataclass(frozen=True)
@@ -92,6 +121,10 @@ class Columns:
     rejected_column: Annotated[str | None, _option("Data", "That of unwanted answers.")] = None
     text_column: Annotated[str | None, _option("Data", "The column of labelled text.")] = None
     label_column: Annotated[str | None, _option("Data", "The column of labels.")] = None
+    image_column: Annotated[str | None, _option("Data", "The column of image files.")] = None
+    classes: Annotated[
+        list[str] | None, _option("Data", "A LABEL, or NAME=LABEL, to keep; repeatable.", "--class")
+    ] = None
     positive: Annotated[list[str] | None, _option("Data", "A wanted label; repeatable.")] = None
     negative: Annotated[list[str] | None, _option("Data", "An unwanted label; repeatable.")] = None
     columns: Annotated[str | None, _option("Data", "Names for a headerless table: a,b,c.")] = None
@@ -103,6 +136,8 @@ class Columns:
 
         options = {name.removesuffix("_column"): value for name, value in asdict(self).items()}
         options["columns"] = self.columns.split(",") if self.columns else None
+        named = [each.partition("=") for each in self.classes or ()]
+        options["classes"] = {name: label or name for name, _, label in named} or None
         return load_examples(source, **options)
 
 
@@ -119,19 +154,36 @@ class Method:
     reading: Annotated[str | None, _option("Method", "Read answers by last, mean or choice.")] = (
         None
     )
-    positions: Annotated[str | None, _option("Method", "response, all or newest.")] = None
+    positions: Annotated[str | None, _option("Method", "response, all, newest, text or image.")] = (
+        None
+    )
     scale: Annotated[float | None, _option("Method", "The size of another method's edit.")] = None
     heads: Annotated[int | None, _option("Method", "How many iti, sadi or lofit edits.")] = None
     direction: Annotated[str | None, _option("Method", "iti's: mean or probe.")] = None
     angle: Annotated[float | None, _option("Method", "angular's target, in degrees.")] = None
     adaptive: Annotated[bool | None, _option("Method", "angular's mask.")] = None
-    rank: Annotated[int | None, _option("Method", "loreft's.")] = None
+    rank: Annotated[int | None, _option("Method", "loreft's or subspace's.")] = None
     rate: Annotated[float | None, _option("Method", "loreft's or lofit's learning rate.")] = None
     loss: Annotated[str | None, _option("Method", "loreft's: likelihood or dpo.")] = None
+    centring: Annotated[
+        str | None, _option("Method", "Of prototypes: classes, neutral or none.")
+    ] = None
+    steps: Annotated[int | None, _option("Method", "flow's.")] = None
+    sae: Annotated[str | None, _option("Method", "An SAE's folder, or its place on the Hub.")] = (
+        None
+    )
+    feature: Annotated[list[int] | None, _option("Method", "An SAE feature; repeatable.")] = None
+    vector: Annotated[str | None, _option("Method", "A direction in a .npy or .gguf file.")] = None
     set: Annotated[list[str] | None, _option("Method", "NAME=VALUE, for an added method.")] = None
 
     def settings(self) -> dict[str, Any]:
-        named = asdict(self) | {"layers": self.layer, "layer": None, "set": None}
+        named = asdict(self) | {
+            "layers": self.layer,
+            "layer": None,
+            "features": self.feature,
+            "feature": None,
+            "set": None,
+        }
         for setting in self.set or ():
             name, equals, value = setting.partition("=")
             if not equals or name in named or name in {field.name for field in fields(Fitting)}:

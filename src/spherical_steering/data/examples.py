@@ -1,7 +1,9 @@
 """A prompt with the answers that are wanted and those that are not."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from spherical_steering.errors import SteeringError
 
@@ -23,10 +25,13 @@ class Example:
     """The class that labelled text came with."""
     source: str | None = field(default=None, compare=False)
     """Where the example was read, such as "pairs.csv, row 4". Error messages quote it."""
+    image: Any = None
+    """For a vision-language model: a path or a PIL image, shown with the prompt."""
 
     def __post_init__(self) -> None:
         where = self.source or "Example"
         check_prompt(self.prompt, where)
+        check_image(self.image, where)
         for side in ("positives", "negatives"):
             object.__setattr__(self, side, _checked_answers(getattr(self, side), side, where))
         if not self.answers:
@@ -51,6 +56,11 @@ def check_prompt(prompt: object, where: str) -> None:
             f"{where}: the prompt must be text or a list of messages, each with a text "
             f"'role' and 'content'; got {prompt!r:.80}."
         )
+
+
+def check_image(image: object, where: str) -> None:
+    if not (image is None or isinstance(image, str | os.PathLike) or hasattr(image, "getbands")):
+        raise SteeringError(f"{where}: the image is {image!r:.60}. Give a path or a PIL image.")
 
 
 def check_examples(examples: Iterable[Example]) -> list[Example]:

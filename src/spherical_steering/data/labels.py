@@ -1,6 +1,6 @@
 """Which side each labelled row is on."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -43,7 +43,7 @@ def label_sides(
             "negative. Put it on one side."
         )
     if not wanted and not unwanted:
-        wanted = {_obvious_positive(found, name)}
+        wanted = {_obvious_positive(found) or ""}
 
     def side(own: set[str]) -> bool | None:
         is_positive = bool(own & wanted) if wanted else not own & unwanted
@@ -51,6 +51,29 @@ def label_sides(
         return None if is_positive == is_negative else is_positive
 
     return [side(classes[label]) for label in labels]
+
+
+def are_classes(labels: Sequence[str]) -> bool:
+    """Whether the labels, left to themselves, are something other than two obvious sides."""
+    return _obvious_positive(set().union(*map(_classes, set(labels)))) is None
+
+
+def label_classes(labels: Sequence[str], classes: Any, name: str) -> list[str | None]:
+    """Each label's class, or None where it has none of them or several.
+
+    `classes` lists the labels to keep, or maps new names to them.
+    """
+    own = {label: _classes(label) for label in set(labels)}
+    found = sorted(set().union(*own.values()), key=lambda label: (len(label), label))
+    if isinstance(classes, Mapping):
+        named = {
+            _class(str(key)): _named(each, "class", found, name) for key, each in classes.items()
+        }
+    else:
+        named = {label: {label} for label in _named(classes, "class", found, name) or found}
+    owners = {label: key for key, members in named.items() for label in members}
+    keys = {label: {owners[e] for e in parts if e in owners} for label, parts in own.items()}
+    return [min(keys[label]) if len(keys[label]) == 1 else None for label in labels]
 
 
 def _is_label(value: Any) -> bool:
@@ -88,10 +111,5 @@ def _named(option: Any, side: str, found: list[str], name: str) -> set[str]:
     return named
 
 
-def _obvious_positive(found: list[str], name: str) -> str:
-    for pair in _OBVIOUS:
-        if set(found) <= set(pair):
-            return pair[0]
-    raise SteeringError(
-        f"{name} has the labels {listing(found)}. Say which you want with the positive option."
-    )
+def _obvious_positive(found: Collection[str]) -> str | None:
+    return next((pair[0] for pair in _OBVIOUS if set(found) <= set(pair)), None)

@@ -5,7 +5,7 @@ from typing import Any
 
 from spherical_steering.data import chats
 from spherical_steering.data.examples import Example, Prompt
-from spherical_steering.data.labels import label_sides, read_label
+from spherical_steering.data.labels import are_classes, label_classes, label_sides, read_label
 from spherical_steering.data.rows import Row, check_answer_count, listing, warn_left_out
 from spherical_steering.data.truthfulqa import is_truthfulqa, truthfulqa_examples
 from spherical_steering.errors import SteeringError
@@ -46,13 +46,15 @@ USUAL_COLUMNS: Mapping[str, Sequence[str]] = {
 
 
 def to_examples(
-    rows: list[Row], named: Mapping[str, str], positive: Any, negative: Any, name: str
+    rows: list[Row], named: Mapping[str, str], positive: Any, negative: Any, classes: Any, name: str
 ) -> list[Example]:
     """An example for each row. `named` holds the column keys that the user gave, by part."""
     present = _present(rows)
     columns = _columns(present, named, name)
     asks_pairs = "chosen" in named or "rejected" in named
-    asks_labels = "text" in named or "label" in named or (positive, negative) != (None, None)
+    asks_labels = (
+        "text" in named or "label" in named or (positive, negative, classes) != (None,) * 3
+    )
     if asks_pairs and asks_labels:
         raise SteeringError(
             f"{name}: the chosen and rejected options are for pairs; text, label, positive and "
@@ -67,7 +69,7 @@ def to_examples(
             _check_no_prompt_missed(present, columns, name)
         return examples
     if not asks_pairs and "text" in columns and "label" in columns:
-        return _labelled(rows, columns, positive, negative, name)
+        return _labelled(rows, columns, positive, negative, classes, name)
 
     needs = "chosen and rejected" if asks_pairs else "text and label"
     if not (asks_pairs or asks_labels):
@@ -121,26 +123,50 @@ def _check_no_prompt_missed(present: list[str], columns: Mapping[str, str], name
 
 def _pair(row: Row, columns: Mapping[str, str]) -> Example:
     prompt, (positives, negatives) = _read(row, columns, ["chosen", "rejected"])
-    return Example(prompt, positives, negatives, source=row.where)
+    return Example(prompt, positives, negatives, source=row.where, image=_image(row, columns))
 
 
 def _labelled(
-    rows: list[Row], columns: Mapping[str, str], positive: Any, negative: Any, name: str
+    rows: list[Row],
+    columns: Mapping[str, str],
+    positive: Any,
+    negative: Any,
+    classes: Any,
+    name: str,
 ) -> list[Example]:
-    labels = [read_label(row, columns["label"]) for row in rows]
-    sides = label_sides(labels, positive, negative, name)
+    labels: Sequence[str | None]
+    sides: list[bool | None]
+    labels = typed = [read_label(row, columns["label"]) for row in rows]
+    has_sides = (positive, negative) != (None, None)
+    if classes is not None and has_sides:
+        raise SteeringError(f"{name}: give either classes, or positive and negative labels.")
+    if classes is not None or (not has_sides and are_classes(typed)):
+        labels = label_classes(typed, classes, name)
+        sides, outside = (
+            [label is not None or None for label in labels],
+            "in none of the classes, or in several",
+        )
+    else:
+        sides, outside = label_sides(typed, positive, negative, name), "on neither side, or on both"
     examples, left_out = [], []
     for row, label, is_positive in zip(rows, labels, sides, strict=True):
         if is_positive is None:
             left_out.append(row)
             continue
         prompt, (texts,) = _read(row, columns, ["text"])
-        positives, negatives = (texts, []) if is_positive else ([], texts)
-        examples.append(Example(prompt, positives, negatives, label, row.where))
+        positives, negatives = texts * is_positive, texts * (not is_positive)
+        examples.append(
+            Example(prompt, positives, negatives, label, row.where, _image(row, columns))
+        )
     if not examples:
         raise SteeringError(f"{name}: no row is on just one side. Name other labels.")
-    warn_left_out("rows whose labels are on neither side, or on both", left_out)
+    warn_left_out(f"rows whose labels are {outside}", left_out)
     return examples
+
+
+def _image(row: Row, columns: Mapping[str, str]) -> str | None:
+    column = columns.get("image")
+    return None if column is None or row.is_blank(column) else row.text(column).strip()
 
 
 def _read(row: Row, columns: Mapping[str, str], parts: list[str]) -> tuple[Prompt, list[list[Any]]]:

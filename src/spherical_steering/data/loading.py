@@ -1,7 +1,10 @@
 """Read examples from a file or a Hugging Face dataset."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from spherical_steering.data.chats import read_prompt
 from spherical_steering.data.examples import Example, Prompt
@@ -19,6 +22,8 @@ def load_examples(
     rejected: str | None = None,
     text: str | None = None,
     label: str | None = None,
+    image: str | None = None,
+    classes: Sequence[str] | Mapping[str, Any] | None = None,
     positive: str | Sequence[str] | None = None,
     negative: str | Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
@@ -31,6 +36,8 @@ def load_examples(
         source: A file, a dataset folder, or a Hub dataset id such as "owner/name".
         prompt, chosen, rejected, text, label: The column that plays each part, where its name
             is unusual. `prompt=""` means that there is no prompt column.
+        image: The column of image files, which are found from the table's own folder.
+        classes: The labels to keep as classes, or a mapping from new names to labels.
         positive, negative: The label values on each side. Given one, all other labels are on
             the other side. Given both, the remaining rows are left out with a warning.
         columns: The column names of a CSV or TSV file that has no header.
@@ -43,6 +50,7 @@ def load_examples(
         "rejected": rejected,
         "text": text,
         "label": label,
+        "image": image,
     }
     for option, value in {**options, "split": split, "subset": subset}.items():
         if not isinstance(value, str | None):
@@ -55,7 +63,10 @@ def load_examples(
     named = {part: column_key(name) for part, name in options.items() if name is not None}
     known = set(filter(None, named.values())).union(*USUAL_COLUMNS.values())
     rows = read_rows(source, columns=columns, split=split, subset=subset, known=known)
-    return to_examples(rows, named, positive, negative, source_name(source))
+    examples = to_examples(rows, named, positive, negative, classes, source_name(source))
+    path = Path(source).expanduser().absolute()
+    folder = path if path.is_dir() else path.parent
+    return [replace(e, image=folder / e.image) if e.image else e for e in examples]
 
 
 def load_prompts(source: str | os.PathLike[str]) -> list[Prompt]:

@@ -1,7 +1,7 @@
 """Ordinary text, on which a steering should change as little as it can."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +33,12 @@ class Neutral:
     def split(cls, source: str, passages: Sequence[Encoded]) -> "Neutral":
         part = min(len(passages) // 3, 40)
         return cls(source, passages[2 * part :], passages[part : 2 * part], passages[:part])
+
+    def dealt(self, channels: int) -> "Neutral":
+        """Each class in turn is the target, so that damage is the mean over the classes."""
+        parts = (self.training, self.calibration, self.judging)
+        own = ([replace(each, channel=n % channels) for n, each in enumerate(p)] for p in parts)
+        return Neutral(self.source, *own)
 
 
 def bundled_neutral(renderer: Renderer) -> Neutral:

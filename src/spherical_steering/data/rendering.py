@@ -9,6 +9,8 @@ from jinja2 import TemplateError
 from numpy.typing import NDArray
 
 from spherical_steering.data.examples import Example, Prompt, as_messages
+from spherical_steering.data.images import picture_of, pictured
+from spherical_steering.data.rows import listing
 from spherical_steering.errors import SteeringError, check_choice
 
 Template = Literal["chat", "raw"]
@@ -29,6 +31,14 @@ class Encoded:
     """Tokens that both sides agree on."""
     ends: bool = True
     """False for text that was cut off."""
+    channel: int | None = None
+    """The class that it is steered toward, where there are several."""
+
+    @property
+    def key(self) -> bytes:
+        """Equal for equal prompts."""
+        picture = picture_of(self.prompt)
+        return self.prompt.tobytes() + (picture.key.encode() if picture else b"")
 
     @property
     def answer_tokens(self) -> int:
@@ -46,10 +56,18 @@ def sample_within(examples: Sequence[Encoded], tokens: int) -> list[Encoded]:
 
 
 class Renderer:
-    """A tokenizer and a template, with the limits of the model that will read the result."""
+    """A tokenizer or a processor and a template, with the limits of the model that reads them."""
+
+    classes: tuple[str, ...] = ()
+    """Where set, each example's label is one of these, and names its channel."""
 
     def __init__(
-        self, tokenizer: Any, template: str | None, context: int | None, vocabulary: int
+        self,
+        tokenizer: Any,
+        template: str | None,
+        context: int | None,
+        vocabulary: int,
+        image_token: int | None = None,
     ) -> None:
         if not hasattr(tokenizer, "apply_chat_template"):
             raise SteeringError(f"Expected a transformers tokenizer, got {tokenizer!r:.80}.")
@@ -61,14 +79,19 @@ class Renderer:
                 "The template is 'chat', but this tokenizer has no chat template. "
                 "Use the instruct model's tokenizer, or the template 'raw'."
             )
-        self.tokenizer = tokenizer
+        self.processor: Any = tokenizer if hasattr(tokenizer, "image_processor") else None
+        self.tokenizer = tokenizer.tokenizer if self.processor else tokenizer
+        self.chat_template = tokenizer.chat_template
         self.context = context
         self.vocabulary = vocabulary
+        self.image_token = image_token
 
     def examples(self, examples: Sequence[Example]) -> list[Encoded]:
         """Prompts and answers are tokenised apart, so no token spans their boundary."""
         names = [example.source or f"Example {index}" for index, example in enumerate(examples)]
-        prompts = self.prompts([example.prompt for example in examples], names)
+        prompts = self.prompts(
+            [example.prompt for example in examples], names, [e.image for e in examples]
+        )
         answers = iter(self.texts([text for example in examples for text in example.answers]))
         encoded = []
         for example, prompt, name in zip(examples, prompts, names, strict=True):
@@ -76,13 +99,36 @@ class Renderer:
             if not all(map(len, own)):
                 raise SteeringError(f"{name} has an answer that gives no tokens. Rewrite it.")
             self.check_length(len(prompt) + max(map(len, own)), f"{name}, with its answer,")
-            encoded.append(Encoded(prompt, own, len(example.positives)))
+            encoded.append(
+                Encoded(prompt, own, len(example.positives), channel=self.channel(example))
+            )
         return encoded
 
-    def prompts(self, prompts: Sequence[Prompt], names: Sequence[str]) -> list[Tokens]:
-        texts = [self._text(prompt, name) for prompt, name in zip(prompts, names, strict=True)]
+    def channel(self, example: Example) -> int | None:
+        if not self.classes:
+            return None
+        if (label := str(example.label).casefold()) not in self.classes:
+            raise SteeringError(
+                f"{example.source or 'An example'} has the unknown class {example.label!r}. "
+                f"The steering's are {listing(self.classes)}."
+            )
+        return self.classes.index(label)
+
+    def prompts(
+        self, prompts: Sequence[Prompt], names: Sequence[str], images: Sequence[Any] | None = None
+    ) -> list[Tokens]:
+        rows = list(zip(prompts, names, images or [None] * len(prompts), strict=True))
+        texts = [self._text(prompt, name, image is not None) for prompt, name, image in rows]
         # A chat template writes its own special tokens; adding more would double the BOS.
-        encoded = self.texts(texts, special=self.template == "raw")
+        special = self.template == "raw"
+        encoded = [
+            tokens
+            if image is None
+            else pictured(self.processor, text, image, special, name, self.image_token)
+            for tokens, text, (_, name, image) in zip(
+                self.texts(texts, special), texts, rows, strict=True
+            )
+        ]
         return [tokens if len(tokens) else self.start() for tokens in encoded]
 
     def texts(self, texts: Sequence[str], special: bool = False) -> list[Tokens]:
@@ -127,18 +173,31 @@ class Renderer:
                 "Shorten it."
             )
 
-    def _text(self, prompt: Prompt, name: str) -> str:
+    def _text(self, prompt: Prompt, name: str, has_image: bool) -> str:
+        if has_image and self.processor is None:
+            raise SteeringError(
+                f"{name} has an image, which a tokenizer cannot read. Use a vision-language "
+                "model, and give its processor in the tokenizer's place."
+            )
         if self.template == "raw":
             if not isinstance(prompt, str):
                 raise SteeringError(
                     f"{name} has chat messages for a prompt, which the template 'raw' cannot "
                     "write out. Give it as text, or use a model with a chat template."
                 )
-            return prompt
-        messages = as_messages(prompt)
+            if not has_image:
+                return prompt
+            mark = getattr(self.processor, "boi_token", None) or self.processor.image_token
+            return prompt if mark in prompt else mark + prompt
+        messages: list[dict[str, Any]] = [dict(message) for message in as_messages(prompt)]
+        if self.processor is not None:
+            for message in messages:
+                message["content"] = [{"type": "text", "text": message["content"]}]
+            asking = next((each for each in messages if each["role"] == "user"), messages[-1])
+            asking["content"][:0] = [{"type": "image"}] * has_image
         try:
-            return self.tokenizer.apply_chat_template(
-                [dict(message) for message in messages], add_generation_prompt=True, tokenize=False
+            return (self.processor or self.tokenizer).apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
             )
         except TemplateError as error:
             raise SteeringError(

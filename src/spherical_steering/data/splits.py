@@ -12,6 +12,7 @@ from itertools import zip_longest
 from scipy.cluster.hierarchy import DisjointSet
 
 from spherical_steering.data.examples import Example, as_messages
+from spherical_steering.data.images import image_key
 from spherical_steering.errors import SteeringError, SteeringWarning
 
 KEY_CHARACTERS = 8
@@ -20,7 +21,7 @@ SKETCH_KEYS = 4096
 
 @dataclass(frozen=True)
 class Group:
-    """Examples that must stay together, each with both sides. Intervals count groups."""
+    """Examples that must stay together. Intervals count groups."""
 
     examples: list[Example]
     keys: list[str]
@@ -30,6 +31,7 @@ def example_keys(examples: Sequence[Example]) -> list[list[str]]:
     """What each example is known by: a digest of its prompt, or of each text where it has none."""
     bare = _is_labelled_text(examples)
     prompts = [" ".join(turn["content"] for turn in as_messages(each.prompt)) for each in examples]
+    prompts = [image_key(each.image) + text for each, text in zip(examples, prompts, strict=True)]
     return [
         [_key(text) for text in (each.answers if bare or not prompt.strip() else [prompt])]
         for each, prompt in zip(examples, prompts, strict=True)
@@ -94,7 +96,8 @@ def _key(text: str) -> str:
 
 def _is_labelled_text(examples: Sequence[Example]) -> bool:
     """One-sided rows that all have the same prompt differ only in their text."""
-    return all(each.prompt == examples[0].prompt and not _has_both_sides(each) for each in examples)
+    same = all(each.prompt == examples[0].prompt and each.image is None for each in examples)
+    return same and not any(map(_has_both_sides, examples))
 
 
 def _has_both_sides(example: Example) -> bool:
@@ -102,7 +105,17 @@ def _has_both_sides(example: Example) -> bool:
 
 
 def _linked(examples: Sequence[Example]) -> list[Group]:
-    """Examples that share a key, directly or through others. One-sided rows become one example."""
+    """One-sided rows of a bundle become one example."""
+    return [
+        each
+        if all(map(_has_both_sides, each.examples))
+        else Group([_joined(each.examples)], each.keys)
+        for each in bundles(examples)
+    ]
+
+
+def bundles(examples: Sequence[Example]) -> list[Group]:
+    """Examples that share a key, directly or through others."""
     keys = example_keys(examples)
     linked = DisjointSet(key for own in keys for key in own)
     for own in keys:
@@ -111,13 +124,7 @@ def _linked(examples: Sequence[Example]) -> list[Group]:
     by_root = defaultdict(list)
     for own, example in zip(keys, examples, strict=True):
         by_root[linked[own[0]]].append(example)
-    groups = [
-        Group(
-            rows if all(map(_has_both_sides, rows)) else [_joined(rows)],
-            sorted(linked.subset(root)),
-        )
-        for root, rows in by_root.items()
-    ]
+    groups = [Group(rows, sorted(linked.subset(root))) for root, rows in by_root.items()]
     return sorted(groups, key=lambda group: group.keys)
 
 

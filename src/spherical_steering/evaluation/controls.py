@@ -1,20 +1,21 @@
 """Other ways to win pairs, which a steering has to beat."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from spherical_steering.data.examples import Example, Prompt, as_messages
-from spherical_steering.data.rendering import Encoded, sample_within
+from spherical_steering.data.rendering import Encoded, Renderer, sample_within
 from spherical_steering.errors import SteeringError
 from spherical_steering.evaluation.ranking import metrics
 from spherical_steering.evaluation.setting import Setting, Trial
 from spherical_steering.geometry.operator import Operators
 from spherical_steering.geometry.rotation import Rotation
-from spherical_steering.geometry.site import Site, last_untouched
-from spherical_steering.learning.budget import at_damage, random_like
+from spherical_steering.geometry.site import last_untouched
+from spherical_steering.learning.budget import at_damage
+from spherical_steering.learning.directions import random_like
 from spherical_steering.learning.rehearsal import Rehearsal
 from spherical_steering.learning.study import Study
 
@@ -33,7 +34,7 @@ def control_operators(setting: Setting, trial: Trial) -> dict[str, list[Operator
     # Controls choose nothing, so they are matched on the text whose damage is reported.
     passages = setting.neutral.judging[:MATCHING_PASSAGES]
     pairs = {
-        "random": _mirrored(random_like(trial.operators, setting.seed)),
+        "random": [random_like(trial.operators, setting.seed, sign) for sign in (1, -1)],
         "shuffled": _shuffled_fits(setting, trial),
     }
     # A fit to other labels may choose other heads, and so other layers.
@@ -73,6 +74,22 @@ def prompted(
     renderer = setting.renderer
     if (instruction := setting.instruction) is not None:
         return "prompting with your instruction", _told(setting, examples, instruction)
+    if any(each.image is not None for each in (*examples, *others)):
+        return None  # A prompt holds one image, so it has no room for solved examples.
+    found: dict[int, Encoded] = {}
+    for label in {each.label if renderer.classes else None for each in examples}:
+        own = [each for each in others if label in (None, each.label)]
+        shown = [n for n, each in enumerate(examples) if label in (None, each.label)]
+        if (solved := _after_shots(renderer, [examples[n] for n in shown], own)) is None:
+            return None
+        count = solved[0]
+        found |= dict(zip(shown, solved[1], strict=True))
+    return f"prompting with {count} of the examples", [found[n] for n in range(len(examples))]
+
+
+def _after_shots(
+    renderer: Renderer, examples: Sequence[Example], others: Sequence[Example]
+) -> tuple[int, list[Encoded]] | None:
     candidates = others[: 8 * SHOTS]
     sizes = [len(each.prompt) + len(each.answers[0]) for each in renderer.examples(candidates)]
     short = [each for each, size in zip(candidates, sizes, strict=True) if size <= SHOT_TOKENS]
@@ -83,14 +100,10 @@ def prompted(
                 replace(each, prompt=_after(shots, each.prompt, renderer.template == "chat"))
                 for each in examples
             ]
-            return f"prompting with {len(shots)} of the examples", renderer.examples(shown)
+            return len(shots), renderer.examples(shown)
         except SteeringError:  # Too long for the context.
             shots = shots[:-1]
     return None
-
-
-def _mirrored(operators: Mapping[Site, Rotation]) -> list[Operators]:
-    return [operators, {site: each.toward(-each.target) for site, each in operators.items()}]
 
 
 def _shuffled_fits(setting: Setting, trial: Trial) -> list[Operators]:
@@ -124,11 +137,16 @@ def _shuffled_fits(setting: Setting, trial: Trial) -> list[Operators]:
 
 def _swapped(example: Encoded) -> Encoded:
     wanted, unwanted = example.answers[: example.positives], example.answers[example.positives :]
-    return Encoded(example.prompt, unwanted + wanted, len(unwanted))
+    return replace(example, answers=unwanted + wanted, positives=len(unwanted))
 
 
 def _told(setting: Setting, examples: Sequence[Example], instruction: str) -> list[Encoded]:
-    told = [replace(each, prompt=_instructed(each.prompt, instruction)) for each in examples]
+    told = [
+        replace(
+            each, prompt=_instructed(each.prompt, instruction.replace("{target}", each.label or ""))
+        )
+        for each in examples
+    ]
     try:
         return setting.renderer.examples(told)
     except SteeringError as error:

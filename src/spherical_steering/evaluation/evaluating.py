@@ -1,23 +1,31 @@
-"""The verdict on a steering, from examples that the user brings."""
+"""The verdict on a steering or on several together, from examples that the user brings."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, get_args
 
 import torch
 
+from spherical_steering.data.classes import class_groups, has_classes
 from spherical_steering.data.examples import Example, Prompt, check_examples
-from spherical_steering.data.splits import members, seen_share, shuffled_groups
+from spherical_steering.data.splits import Group, members, seen_share, shuffled_groups
+from spherical_steering.errors import SteeringError
 from spherical_steering.evaluation.findings import gather_findings
+from spherical_steering.evaluation.interplay import measure_behaviour
 from spherical_steering.evaluation.setting import Judge, Setting, Trial
 from spherical_steering.evaluation.verdict import draw_verdict
+from spherical_steering.geometry.operator import Operators
 from spherical_steering.learning.budget import DEFAULT_BUDGET
+from spherical_steering.methods.method import Method
 from spherical_steering.methods.registry import refitter
-from spherical_steering.steering.applying import (
-    check_steering,
-    checked_renderer,
-    checked_structure,
+from spherical_steering.steering.applying import checked_renderer, checked_structure, required
+from spherical_steering.steering.composition import (
+    Steerings,
+    Strength,
+    Target,
+    composed,
+    listed_steerings,
 )
-from spherical_steering.steering.report import Basis, Report
+from spherical_steering.steering.report import Basis, Interplay, Report, Verdict
 from spherical_steering.steering.steering import Steering
 
 # A stray duplicate or two hardly moves the figures.
@@ -29,44 +37,99 @@ SEEN_SHARE = 0.05
 def evaluate(
     model: Any,
     tokenizer: Any,
-    examples: Iterable[Example],
-    steering: Steering,
+    examples: Iterable[Example] | Sequence[Iterable[Example]],
+    steering: Steerings,
+    strength: Strength = 1.0,
     *,
+    target: Target = None,
     template: str | None = None,
     budget: float | None = None,
     regression_prompts: Iterable[Prompt] | None = None,
     instruction: str | None = None,
     judge: Judge | None = None,
     seed: int = 0,
-) -> Report:
-    """The report that `fit` gives, on new examples. `budget` defaults to the steering's own."""
-    structure = checked_structure(model, check_steering(steering))
+) -> Any:
+    """The `Report` that `fit` gives, on new examples.
+
+    With a list of steerings and a list of examples for each, it is an `Interplay`. A steering with
+    classes takes labelled text, or examples with two sides and a `target`. `budget` defaults to
+    the sum of the steerings' own.
+    """
+    steerings = listed_steerings(required(steering))
+    structure = checked_structure(model, steering)
     renderer = checked_renderer(structure, tokenizer, steering, template)
-    listed = check_examples(examples)
-    renderer.examples(listed)  # So that a bad example is named before any work starts.
+    sets = _sets(examples, steering)
     if budget is None:
-        budget = steering.report.damage.budget if steering.report else DEFAULT_BUDGET
-    setting = Setting.checked(
-        structure,
-        renderer,
-        steering.positions,
-        budget,
-        regression_prompts,
-        instruction,
-        judge,
-        seed,
+        budget = sum(s.report.damage.budget if s.report else DEFAULT_BUDGET for s in steerings)
+    options: dict[str, Any] = {
+        "budget": budget,
+        "regression_prompts": regression_prompts,
+        "seed": seed,
+    }
+    options |= {"instruction": instruction, "judge": judge, "examples": sets[0]}
+    by_class = isinstance(steering, Steering) and steering.needs_target and target is None
+    if isinstance(steering, Steering) and target is None and strength == 1:
+        if by_class and not has_classes(sets[0]):
+            raise SteeringError("This steering has classes. Give labelled text, or name a target.")
+        renderer.classes = steering.classes if by_class else ()
+        renderer.examples(sets[0])  # So that a bad example is named before any work starts.
+        setting = Setting.checked(structure, renderer, steering.positions, **options)
+        groups = (class_groups if by_class else shuffled_groups)(sets[0], setting.seed)
+        return _judged(setting, groups, steerings, steering.operators, _method(steering))
+
+    together = composed(steering, strength, None, target)
+    operators = together.fixed()
+    for each in sets:
+        renderer.examples(each)
+    setting = Setting.checked(structure, renderer, together.schedule.positions, **options)
+    grouped = [shuffled_groups(each, setting.seed) for each in sets]
+    reports = [_judged(setting, groups, steerings, operators, None) for groups in grouped]
+    if len(sets) == 1:
+        return reports[0]
+    return Interplay(
+        verdict=max((report.verdict for report in reports), key=get_args(Verdict).index),
+        behaviours=[
+            measure_behaviour(setting, together, own, *pair)
+            for own, pair in enumerate(zip(grouped, reports, strict=True))
+        ],
     )
-    groups = shuffled_groups(listed, setting.seed)
+
+
+def _sets(examples: Any, steering: Steerings) -> list[list[Example]]:
+    nested = (
+        isinstance(examples, list | tuple) and examples and not isinstance(examples[0], Example)
+    )
+    if isinstance(steering, Steering) or not nested:
+        return [check_examples(examples)]
+    if len(examples) != len(steering):
+        raise SteeringError(
+            f"There are {len(examples)} sets of examples for {len(steering)} steerings. "
+            "Give one for each."
+        )
+    return [check_examples(each) for each in examples]
+
+
+def _method(steering: Steering) -> Method | None:
+    search = steering.report.search if steering.report else None
+    settings = search.settings if search else None
+    return refitter(
+        search.kept if search else steering.method, settings or {"layers": steering.layers}
+    )
+
+
+def _judged(
+    setting: Setting,
+    groups: list[Group],
+    steerings: list[Steering],
+    operators: Operators,
+    method: Method | None,
+) -> Report:
     # The controls and the text classifier for each half are made from the other half.
     halves = [groups[::2], groups[1::2]] if len(groups) > 1 else [groups]
-    method = refitter(steering.method, {"layers": steering.layers})
-    if steering.report and steering.report.search:
-        search = steering.report.search
-        method = refitter(search.kept, search.settings or {"layers": steering.layers})
     trials = [
-        Trial(steering.operators, method, half, members(other))
+        Trial(operators, method, half, members(other))
         for half, other in zip(halves, reversed(halves), strict=True)
     ]
-    seen = seen_share(groups, steering.origin.prompts)
+    seen = max(seen_share(groups, each.origin.prompts) for each in steerings)
     basis: Basis = "seen" if seen > SEEN_SHARE else "held-out"
     return draw_verdict(gather_findings(setting, trials, basis))

@@ -43,7 +43,9 @@ def find_faults(
     empty = np.vstack([np.zeros(len(examples), bool), empty])
     surprise = -own / np.array([[max(len(each), 1) for each in row] for row in tokens])
     flags = {
-        "loops": np.array([[_repeated(each) > REPEATED_SHARE for each in row] for row in tokens]),
+        "loops": np.array(
+            [[repeated_share(each) > REPEATED_SHARE for each in row] for row in tokens]
+        ),
         "empty": empty,
         "off-topic": (own - elsewhere < TOPIC_NATS) & ~empty,
         "garbled": (surprise > np.quantile(surprise[:2], 0.9) + GARBLED_NATS) & ~empty,
@@ -87,7 +89,7 @@ def _lost_content(examples: Sequence[Encoded], tokens: list[list[Tokens]]) -> ND
     return np.array(columns).reshape(-1, len(tokens)).T
 
 
-def _repeated(tokens: Tokens) -> float:
+def repeated_share(tokens: Tokens) -> float:
     runs = [tokens[start : start + 4].tobytes() for start in range(len(tokens) - 3)]
     # One repeat in a very short answer is no loop.
     return (len(runs) - len(set(runs))) / max(len(runs), 12)

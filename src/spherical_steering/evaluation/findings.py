@@ -48,6 +48,7 @@ class _Tally:
     def __init__(self) -> None:
         self.tables: dict[str | float, list[NDArray]] = defaultdict(list)
         self.groups: list[str] = []
+        self.labels: list[str | None] = []
         self.sampled: list[bool] = []
         self.descriptions = dict(DESCRIPTIONS)
         self.steered_tokens = self.tokens = 0
@@ -78,6 +79,11 @@ def gather_findings(setting: Setting, trials: Sequence[Trial], basis: Basis) -> 
         prompts=len(set(tally.groups)),
         summed=ranking(plain[:, 0], steered[:, 0], groups),
         normalised=ranking(plain[:, 1], steered[:, 1], groups),
+        classes={
+            name: change(plain[own, 0, 0], steered[own, 0, 0], groups[own])
+            for name in setting.renderer.classes
+            if (own := np.array(tally.labels) == name).any()
+        },
         steered_share=tally.steered_tokens / tally.tokens,
         damage=Damage(source=setting.neutral.source, budget=setting.budget, **vars(harms[1.0])),
         controls={
@@ -124,6 +130,7 @@ def _score_trial(
     affordable = sample_within(encoded[: SAMPLE_PROMPTS // shares], SAMPLE_TOKENS // shares)
     sample = encoded[: max(len(affordable), math.ceil(FEWEST_IN_SAMPLE / shares))]
     tally.groups += keys
+    tally.labels += [each.label for each in examples]
     tally.sampled += [index < len(sample) for index in range(len(encoded))]
     tally.tokens += answer_tokens(encoded)
 

@@ -7,22 +7,21 @@ from typing import Any
 
 import torch
 
-from spherical_steering.data.examples import Prompt, check_prompt
+from spherical_steering.data.examples import Prompt, check_image, check_prompt
+from spherical_steering.data.images import image_inputs, picture_of
 from spherical_steering.data.rendering import Renderer, Tokens
 from spherical_steering.errors import SteeringError, check_count
 from spherical_steering.geometry.operator import Operators
 from spherical_steering.models.attachment import Attachment
-from spherical_steering.models.schedule import Schedule
+from spherical_steering.models.schedule import Schedule, per_row
 from spherical_steering.models.structure import Structure
 from spherical_steering.models.twin import make_twin
 from spherical_steering.progress import progress
 from spherical_steering.steering.applying import (
-    Strength,
     checked_renderer,
-    checked_schedule,
     checked_structure,
 )
-from spherical_steering.steering.steering import Steering
+from spherical_steering.steering.composition import Steerings, Strength, Target, composed
 
 NEW_TOKENS = 128
 BATCH_SIZE = 64
@@ -34,9 +33,11 @@ def generate(
     model: Any,
     tokenizer: Any,
     prompts: Iterable[Prompt] | Prompt,
-    steering: Steering | None = None,
+    steering: Steerings | None = None,
     strength: Strength = 1.0,
     *,
+    target: Target = None,
+    images: Any = None,
     template: str | None = None,
     positions: str | None = None,
     batch_size: int = BATCH_SIZE,
@@ -44,17 +45,26 @@ def generate(
 ) -> list[str]:
     """The new text for each prompt. `options` go to the model's own `generate`.
 
-    `strength` is one number, or one for each prompt. With `num_return_sequences`, each prompt's
-    texts follow one another in the list.
+    `strength` and `target` are as for `steer`, with a prompt for a row. `images` is one image,
+    or one or None for each prompt. With `num_return_sequences`, each prompt's texts follow one
+    another in the list.
     """
     structure = checked_structure(model, steering)
     renderer = checked_renderer(structure, tokenizer, steering, template)
     listed = listed_prompts(prompts)
     if not listed:
         return []
-    encoded = renderer.prompts(listed, [f"Prompt {index}" for index in range(len(listed))])
-    schedule = checked_schedule(steering, strength, positions).for_rows(len(listed))
-    operators = steering.operators if steering else {}
+    names = [f"Prompt {index}" for index in range(len(listed))]
+    shown = per_row(
+        tuple(images if isinstance(images, list | tuple) else [images]), len(listed), "images"
+    )
+    for image, name in zip(shown, names, strict=True):
+        check_image(image, name)
+    encoded, asked = (
+        renderer.prompts(listed, names, shown),
+        composed(steering, strength, positions, target),
+    )
+    operators, schedule = asked.operators, asked.schedule.for_rows(len(listed))
     return continue_prompts(
         structure,
         renderer,
@@ -84,7 +94,7 @@ def continue_prompts(
     texts: dict[int, list[str]] = {}
     with progress("Generating", len(prompts)) as advance:
         for rows in _batches(prompts, batch_size):
-            inputs = _left_padded([prompts[row] for row in rows], twin.device)
+            inputs = twin.moved(_left_padded([prompts[row] for row in rows]))
             own = Schedule(tuple(schedule.strengths[row] for row in rows), schedule.positions)
             steered = operators and not own.is_plain
             try:
@@ -147,13 +157,15 @@ def _batches(prompts: Sequence[Tokens], batch_size: int) -> list[list[int]]:
     return batches
 
 
-def _left_padded(prompts: Sequence[Tokens], device: torch.device) -> dict[str, torch.Tensor]:
+def _left_padded(prompts: Sequence[Tokens]) -> dict[str, torch.Tensor]:
     width = max(map(len, prompts))
     input_ids = torch.zeros(len(prompts), width, dtype=torch.long)
     mask = torch.zeros_like(input_ids)
     for row, prompt in enumerate(prompts):
         # A repetition penalty sees the padding, so it is a token that the row has anyway.
-        input_ids[row] = int(prompt[0])
+        picture = picture_of(prompt)
+        input_ids[row] = int(prompt[picture.is_image.argmin() if picture else 0])
         input_ids[row, -len(prompt) :] = torch.from_numpy(prompt)
         mask[row, -len(prompt) :] = 1
-    return {"input_ids": input_ids.to(device), "attention_mask": mask.to(device)}
+    pictures, starts = list(map(picture_of, prompts)), [width - len(each) for each in prompts]
+    return {"input_ids": input_ids, "attention_mask": mask} | image_inputs(pictures, starts, width)

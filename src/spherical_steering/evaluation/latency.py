@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from spherical_steering.geometry.operator import Operators
 from spherical_steering.models.attachment import Attachment
-from spherical_steering.models.positions import Where
+from spherical_steering.models.positions import Where, channels
 from spherical_steering.models.schedule import Schedule
 from spherical_steering.models.structure import Structure, cache_in
 from spherical_steering.models.twin import make_twin
@@ -23,7 +23,8 @@ def decoding_seconds(
     """[steps, 2], plain and steered. They alternate, since a machine's speed drifts."""
     twins = [make_twin(structure), make_twin(structure)]
     prompt = torch.arange(3, 3 + PROMPT_TOKENS, device=structure.device).expand(rows, -1)
-    schedule, seconds = Schedule((1.0,), positions, (PROMPT_TOKENS,)), np.zeros((steps, 2))
+    first = tuple(np.eye(len(channels(positions)))[0])
+    schedule, seconds = Schedule((first,), positions, (PROMPT_TOKENS,)), np.zeros((steps, 2))
     restart = min(RESTART_EVERY, (structure.context or np.inf) - PROMPT_TOKENS)
     with Attachment(twins[1], operators, "", schedule).attached():
         for step in range(steps):

@@ -24,7 +24,7 @@ class Scorers(NamedTuple):
     by_trial: list[Scorer]
 
 
-def choose_scorers(trials: Sequence[Trial], judge: Judge | None) -> Scorers:
+def choose_scorers(trials: Sequence[Trial], judge: Judge | None, by_class: bool = False) -> Scorers:
     """The user's judge, else a classifier, else the nearest of the prompt's own answers.
 
     The last serves data such as "(A)" against "(B)", where no answer is good in itself.
@@ -36,13 +36,13 @@ def choose_scorers(trials: Sequence[Trial], judge: Judge | None) -> Scorers:
             return np.array([ask_judge(judge, each.prompt, text) for each, text in pairs])
 
         return Scorers("your judge", [judged] * len(trials))
-    classifiers = [_classifier(trial.others) for trial in trials]
+    classifiers = [(_by_class if by_class else _classifier)(trial.others) for trial in trials]
     wins = [
         _pair_accuracy(classifier, group.examples[0])
         for classifier, trial in zip(classifiers, trials, strict=True)
         for group in trial.held_out[:200]
     ]
-    if (accuracy := np.mean(wins)) >= TRUSTED_ACCURACY:
+    if (accuracy := np.mean(wins)) >= TRUSTED_ACCURACY or by_class:
         return Scorers(f"a text classifier ({accuracy:.0%} on held-out pairs)", classifiers)
     return Scorers("the nearest of each prompt's own answers", [_nearest] * len(trials))
 
@@ -52,26 +52,45 @@ def ask_judge(judge: Judge, prompt: Prompt, text: str) -> float:
     return check_number("The judge's score", value.item() if hasattr(value, "item") else value)
 
 
-def _classifier(examples: Sequence[Example]) -> Scorer:
+def _pipeline(solver: str) -> Any:
     # A second to import, which a fit with given settings need not spend.
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.linear_model import LogisticRegression
     from sklearn.pipeline import make_pipeline
 
+    return make_pipeline(
+        TfidfVectorizer(analyzer="char_wb", ngram_range=(1, 4), lowercase=False, sublinear_tf=True),
+        LogisticRegression(C=10, class_weight="balanced", solver=solver, random_state=0),
+    )
+
+
+def _classifier(examples: Sequence[Example]) -> Scorer:
     sides = [
         [text for each in examples for text in getattr(each, side)][: TRAINING_ANSWERS // 2]
         for side in ("negatives", "positives")
     ]
-    pipeline = make_pipeline(
-        TfidfVectorizer(analyzer="char_wb", ngram_range=(1, 4), lowercase=False, sublinear_tf=True),
-        LogisticRegression(C=10, class_weight="balanced", solver="liblinear", random_state=0),
-    )
+    pipeline = _pipeline("liblinear")
     pipeline.fit(sides[0] + sides[1], [0] * len(sides[0]) + [1] * len(sides[1]))
     return lambda _, texts: pipeline.predict_proba(list(texts))[:, 1]
 
 
+def _by_class(examples: Sequence[Example]) -> Scorer:
+    """The chance that a text is of its example's class."""
+    rows = [(text, each.label) for each in examples for text in each.positives][:TRAINING_ANSWERS]
+    pipeline = _pipeline("lbfgs").fit(*zip(*rows, strict=True))
+
+    def chances(asked: Sequence[Example], texts: Sequence[str]) -> NDArray:
+        own = np.array([[each.label] for each in asked]) == pipeline.classes_
+        return (pipeline.predict_proba(list(texts)) * own).sum(-1)
+
+    return chances
+
+
 def _pair_accuracy(classifier: Scorer, example: Example) -> float:
-    scores, wanted = classifier([], example.answers), len(example.positives)
+    scores, wanted = (
+        classifier([example] * len(example.answers), example.answers),
+        len(example.positives),
+    )
     return (scores[:wanted, None] > scores[None, wanted:]).mean()
 
 

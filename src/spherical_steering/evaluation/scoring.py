@@ -1,5 +1,6 @@
 """Log-probabilities of answers, under no steering, one, or several at once."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,12 +20,10 @@ from spherical_steering.models.positions import Where
 from spherical_steering.models.runner import Pass, Runner
 from spherical_steering.progress import progress
 from spherical_steering.steering.applying import (
-    Strength,
     checked_renderer,
-    checked_schedule,
     checked_structure,
 )
-from spherical_steering.steering.steering import Steering
+from spherical_steering.steering.composition import Steerings, Strength, Target, composed
 
 Rival = tuple[Operators, float]
 """Operators, and the strength to try them at."""
@@ -45,22 +44,24 @@ def score(
     model: Any,
     tokenizer: Any,
     examples: Iterable[Example],
-    steering: Steering | None = None,
+    steering: Steerings | None = None,
     strength: Strength = 1.0,
     *,
+    target: Target = None,
     template: str | None = None,
     positions: str | None = None,
 ) -> list[Scores]:
-    """Scores every answer. `strength` is one number, or one for each example."""
+    """Scores every answer. `strength` and `target` are as for `steer`, an example to a row."""
     structure = checked_structure(model, steering)
     renderer = checked_renderer(structure, tokenizer, steering, template)
     encoded = renderer.examples(check_examples(examples))
-    schedule = checked_schedule(steering, strength, positions).for_rows(len(encoded))
+    asked = composed(steering, strength, positions, target)
+    schedule = asked.schedule.for_rows(len(encoded))
     runner = Runner(structure)
     if steering is None or schedule.is_plain:
         sums = score_answers(runner, encoded)
     else:
-        operators = steering.operators
+        operators = asked.operators
         sums = score_answers(runner, encoded, operators, schedule.positions, schedule.strengths)
     return [
         Scores(own[: example.positives].tolist(), own[example.positives :].tolist())
@@ -129,4 +130,10 @@ def _turned(done: Pass, operators: Operators) -> int:
         operators[site].effect(hidden, done.batch.strengths.to(hidden.device)).step.flatten().cpu()
         for site, hidden in done.hidden.items()
     ]
-    return int((torch.stack(steps).amax(0)[done.batch.reads] > SMALLEST_STEP).sum())
+    moved, meant = (
+        torch.stack(steps).amax(0) > SMALLEST_STEP,
+        done.batch.strengths.any(-1).flatten(),
+    )
+    if meant.any() and not meant[done.batch.reads].any():  # Image tokens are never read.
+        return math.ceil(moved[meant].float().mean() * len(done.batch.reads))
+    return int(moved[done.batch.reads].sum())

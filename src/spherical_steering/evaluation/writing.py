@@ -34,12 +34,16 @@ class Written(NamedTuple):
 
 def check_text(setting: Setting, trials: Sequence[Trial], strengths: Sequence[float]) -> list[Text]:
     """One result for each strength. Long answers come from the first trial's operators."""
-    scorers = choose_scorers(trials, setting.judge)
+    scorers = choose_scorers(trials, setting.judge, bool(setting.renderer.classes))
     short, scores = [], []
     for trial, scorer in zip(trials, scorers.by_trial, strict=True):
         own = [group.examples[0] for group in trial.held_out[: SHORT_PROMPTS // len(trials)]]
         # Greedy answers to one prompt would all be one answer.
-        decoding = GREEDY if len({str(each.prompt) for each in own}) == len(own) else SAMPLED
+        decoding = (
+            GREEDY
+            if len({each.key for each in setting.renderer.examples(own)}) == len(own)
+            else SAMPLED
+        )
         short.append(_write(setting, trial.operators, own, strengths, SHORT_TOKENS, decoding))
         scores.append([scorer(short[-1].examples, row) for row in short[-1].texts])
     examples = [example for part in short for example in part.examples][:LONG_PROMPTS]
@@ -54,7 +58,7 @@ def check_text(setting: Setting, trials: Sequence[Trial], strengths: Sequence[fl
             moved=change(score[0], score[row], scale=scale),
             short=short_faults[row - 1],
             long=long_faults[row - 1],
-            samples=_samples(short[0], row),
+            samples=_samples(short[0], row, bool(setting.renderer.classes)),
         )
         for row in range(1, len(score))
     ]
@@ -68,13 +72,15 @@ def _write(
     tokens: int,
     decoding: dict[str, Any],
 ) -> Written:
-    prompts = [encoded.prompt for encoded in setting.renderer.examples(examples)]
+    encoded = setting.renderer.examples(examples)
+    prompts = [each.prompt for each in encoded]
     # A prompt that nearly fills the context must not cut every other answer short.
     rooms = [setting.renderer.room([prompt], tokens) for prompt in prompts]
     tokens = median_low(rooms)
     roomy = [index for index, room in enumerate(rooms) if room >= tokens]
     prompts, levels = [prompts[index] for index in roomy], (0.0, *strengths)
-    rows = tuple(level for level in levels for _ in prompts)
+    targets = np.eye(len(setting.renderer.classes) or 1)[[encoded[i].channel or 0 for i in roomy]]
+    rows = tuple(tuple(level * row) for level in levels for row in targets)
     with torch.random.fork_rng():
         torch.manual_seed(setting.seed)
         texts = continue_prompts(
@@ -97,10 +103,11 @@ def _faults(setting: Setting, parts: Sequence[Written]) -> list[dict[str, Fault]
     return find_faults(setting, examples, texts, min(part.tokens for part in parts))
 
 
-def _samples(written: Written, row: int) -> list[Sample]:
+def _samples(written: Written, row: int, by_class: bool) -> list[Sample]:
     return [
         Sample(
             prompt=as_messages(example.prompt)[-1]["content"][-SAMPLE_PROMPT_CHARACTERS:],
+            target=example.label if by_class else None,
             plain=written.texts[0, index],
             steered=written.texts[row, index],
         )

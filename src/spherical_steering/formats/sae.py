@@ -36,6 +36,8 @@ class SAE:
     # If so, and the model uses LayerNorm, subtract each vector's own mean before `encode`.
     # TransformerLens never centres an RMSNorm model, whatever it was asked to do.
     centred: bool = False
+    # It saw a module's own output, and not what a norm after that module makes of it.
+    before_norms: bool = False
 
     @property
     def width(self) -> int:

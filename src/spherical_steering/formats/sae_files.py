@@ -59,6 +59,7 @@ def _saelens(folder: Path, tensors: Tensors) -> SAE:
         normalisation=_normalisation(config.normalize_activations),
         # The heads' outputs come before the weights that are centred.
         centred=config.centred and not (site and site.kind == "heads"),
+        before_norms=not sae_sites.HOOK.fullmatch(origin.hook_name or ""),
     )
     if architecture == "jumprelu":
         return replace(sae, floor=_take(tensors, "threshold", features) - sae.bias)
@@ -129,6 +130,7 @@ def _sparsify(folder: Path, tensors: Tensors) -> SAE:
         offset=_take(tensors, "b_dec", width),
         keep=keep,
         groups=groups,
+        before_norms=True,
     )
 
 

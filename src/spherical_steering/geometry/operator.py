@@ -27,8 +27,17 @@ class Gate:
 
     def opening(self, cosine: Tensor, sign: Tensor) -> Tensor:
         """From 0, shut, to 1. A negative sign swaps the two classes."""
-        doubt = torch.tanh((cosine - self.centre) * (sign * -self.kappa))
-        return ((doubt - self.beta) / (1 - self.beta)).relu()
+        return opening(torch.tanh((cosine - self.centre) * (sign * -self.kappa)), self.beta)
+
+
+def opening(doubt: Tensor, beta: float) -> Tensor:
+    """`doubt` runs from -1, where a token is surely of the wanted class, to 1."""
+    return ((doubt - beta) / (1 - beta)).relu()
+
+
+def calibrated(cosines: Tensor) -> tuple[float, float]:
+    """The kappa and the centre that put a gate's input in standard deviations."""
+    return 1 / max(cosines.std(correction=0).item(), 1e-3), cosines.mean().item()
 
 
 class Effect(NamedTuple):

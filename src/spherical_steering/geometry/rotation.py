@@ -1,16 +1,16 @@
 """The gated rotation of Spherical Steering."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from spherical_steering.geometry.sphere import bearing, dot, perpendicular
-from spherical_steering.geometry.turning import Turn, Turning
+from spherical_steering.geometry.turning import Aimed, Turn
 
 
 @dataclass(frozen=True, eq=False)
-class Rotation(Turning):
+class Rotation(Aimed):
     """Turns hidden states toward a unit `target`.
 
     The step is `alpha` times the gate's opening, or `alpha` itself where there is no gate.
@@ -19,20 +19,11 @@ class Rotation(Turning):
     name = "rotation"
     reversible = True
     largest_alpha = 1.0
-    unit_parts = ("target",)
 
-    target: Tensor
     _detour: Tensor = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_detour", perpendicular(self.target.detach()))
-
-    def toward(self, target: Tensor) -> "Rotation":
-        """Another target behind the same gate, which goes on opening for the same tokens."""
-        gate = self.gate
-        if gate is not None and gate.direction is None:
-            gate = replace(gate, direction=self.target)
-        return replace(self, target=target, gate=gate)
 
     def plan(self, hidden: Tensor, point: Tensor, strength: Tensor) -> Turn:
         sign = strength.sign()

@@ -4,7 +4,16 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 Kind = Literal[
-    "block", "input", "attention_norm", "heads", "attention", "middle", "mlp_norm", "mlp"
+    "block",
+    "input",
+    "attention_norm",
+    "heads",
+    "attention",
+    "middle",
+    "mlp_norm",
+    "mlp",
+    "module",
+    "channels",
 ]
 
 DESCRIPTIONS: dict[Kind, str] = {
@@ -22,9 +31,12 @@ DESCRIPTIONS: dict[Kind, str] = {
 class Site(NamedTuple):
     layer: int
     kind: Kind = "block"
+    module: str = ""
+    """For the kinds "module" and "channels", whose vectors lie along the last and the second axis
+    of a named module's output. Their layer is zero."""
 
     def __str__(self) -> str:
-        return f"{DESCRIPTIONS[self.kind]} at layer {self.layer}"
+        return self.module or f"{DESCRIPTIONS[self.kind]} at layer {self.layer}"
 
 
 def last_untouched(sites: Iterable[Site]) -> int:

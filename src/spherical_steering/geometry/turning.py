@@ -1,7 +1,7 @@
 """Operators that move hidden states along their sphere, and so keep the norm."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -43,3 +43,19 @@ class Turning(Operator):
 
     def effect(self, hidden: Tensor, strength: Tensor) -> Effect:
         return Effect(*self.turn(hidden, strength)[:3])
+
+
+@dataclass(frozen=True, eq=False)
+class Aimed(Turning):
+    """It turns toward a unit `target`, or toward several, one to a row."""
+
+    unit_parts = ("target",)
+
+    target: Tensor
+
+    def toward(self, target: Tensor) -> Self:
+        """Other targets behind the same gate, which goes on opening for the same tokens."""
+        gate = self.gate
+        if gate is not None and gate.direction is None:
+            gate = replace(gate, direction=self.target)
+        return replace(self, target=target, gate=gate)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from spherical_steering.data.rendering import Encoded
 from spherical_steering.errors import SteeringError
-from spherical_steering.geometry.site import Site
+from spherical_steering.geometry.site import Kind, Site
+from spherical_steering.geometry.sphere import unit
 from spherical_steering.models.paths import reading_paths
 from spherical_steering.models.runner import Runner
 from spherical_steering.models.sites import width_at
@@ -38,6 +39,16 @@ class States(NamedTuple):
     @property
     def negatives(self) -> Tensor:
         return self.values[~self.wanted]
+
+    @property
+    def gaps(self) -> Tensor:
+        """For each example, the mean of its positives less that of its negatives."""
+        sides = 2 * self.example + self.wanted
+        signed = (
+            self.values * (torch.where(self.wanted, 1.0, -1.0) / sides.bincount()[sides])[:, None]
+        )
+        sums = signed.new_zeros(int(self.example.max()) + 1, signed.shape[-1])
+        return sums.index_add_(0, self.example, signed)
 
 
 class _Sample:
@@ -92,9 +103,14 @@ def read_activations(
     sites: Collection[Site],
     kept_answers: int = 0,
     kept_tokens: int = 0,
+    tokens_at: Kind = "block",
+    on_sphere: bool = False,
 ) -> Activations:
     """Means are over all the examples. Single states are kept only up to the given counts, so
-    memory does not grow with the examples. Those of every token are kept at block outputs."""
+    memory does not grow with the examples. Those of every token are kept at one kind of site.
+
+    `on_sphere` scales each state to length one. With only positives, the gap is their mean.
+    """
     wanted = torch.tensor([i < e.positives for e in examples for i in range(len(e.answers))])
     owners = torch.repeat_interleave(torch.tensor([len(each.answers) for each in examples]))
     lengths = torch.tensor([len(answer) for each in examples for answer in each.answers])
@@ -117,9 +133,10 @@ def read_activations(
             tokens = torch.cat([spans[answer] for answer in own])
             for site, hidden in done.hidden.items():
                 read = hidden.flatten(0, 1)[done.batch.reads].cpu()
+                read = unit(read.float()) if on_sphere else read
                 gaps[site] += shares[:, tokens] @ read.double()
                 last.add(site, tokens, read)
-                if site.kind == "block":
+                if site.kind == tokens_at:
                     every.add(site, tokens, read)
             advance(len(tokens))
     for site, gap in gaps.items():
@@ -147,9 +164,7 @@ def check_classes(examples: Sequence[Encoded]) -> None:
     sides: tuple[Counter, Counter] = Counter(), Counter()
     for example in examples:
         for index, answer in enumerate(example.answers):
-            sides[index >= example.positives][
-                hash((example.prompt.tobytes(), answer.tobytes()))
-            ] += 1
+            sides[index >= example.positives][hash((example.key, answer.tobytes()))] += 1
     for side, name in zip(sides, ("positives", "negatives"), strict=True):
         if not side:
             raise SteeringError(f"The examples have no {name}. Add some: a direction needs both.")

@@ -4,16 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-
-from spherical_steering.geometry.operator import Operator, Operators
-from spherical_steering.geometry.rotation import Rotation
-from spherical_steering.geometry.site import Site
-from spherical_steering.geometry.sphere import unit
+from spherical_steering.geometry.operator import Operators
 
 DEFAULT_BUDGET = 0.045
 TOLERANCE = 0.1
-SMALL_STEP = 0.05
 
 
 def scaled(operators: Operators, factor: float) -> Operators:
@@ -21,22 +15,6 @@ def scaled(operators: Operators, factor: float) -> Operators:
         site: replace(each, alpha=min(float(each.alpha) * factor, each.largest_alpha))
         for site, each in operators.items()
     }
-
-
-def random_like(operators: Operators, seed: int) -> dict[Site, Rotation]:
-    """The same sites and gates, turning toward random directions."""
-    generator = torch.Generator().manual_seed(seed)
-    return {
-        site: toward(operator, unit(torch.randn(operator.width, generator=generator)))
-        for site, operator in sorted(operators.items())
-    }
-
-
-def toward(operator: Operator, target: torch.Tensor) -> Rotation:
-    """A rotation in the operator's place. Unlike an addition, it needs no unit of length."""
-    if isinstance(operator, Rotation):
-        return operator.toward(target)
-    return Rotation(target, alpha=SMALL_STEP, gate=operator.gate)
 
 
 def at_damage(

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spherical_steering.geometry.operator import Gate
-from spherical_steering.geometry.site import last_untouched
+from spherical_steering.geometry.operator import Gate, calibrated
+from spherical_steering.geometry.rotation import Rotation
+from spherical_steering.geometry.site import Site, last_untouched
 from spherical_steering.geometry.sphere import dot, unit
 from spherical_steering.learning.activations import READINGS
 from spherical_steering.learning.budget import scaled
 from spherical_steering.learning.candidates import Candidate
-from spherical_steering.learning.profile import calibrated
 from spherical_steering.learning.rehearsal import Rehearsal
 from spherical_steering.learning.study import Study
 
@@ -39,17 +39,10 @@ class GivenGate(NamedTuple):
 
 @torch.no_grad()
 def gated(study: Study, chosen: Candidate, given: GivenGate) -> Candidate:
-    """The same operators, each behind a gate that reads the gap between the classes at its site."""
+    """The same operators, each behind a gate that reads its target, or else the classes' gap."""
     sites = list(chosen.operators)
-    # An edit at layers that the user did not name, as ablation's are, needs the gap there too.
-    reader = replace(study, reads=frozenset(site.kind for site in sites))
-    if not {site.layer for site in sites}.issubset(study.layers):
-        reader = replace(reader, given_layers=None)
-    gaps = {
-        site: reader.activations(site.kind).gaps[site][READINGS.index("mean")] for site in sites
-    }
-    # Balanced letters have no gap at the embedding. Such a site stays ungated.
-    directions = {site: unit(gap).float() for site, gap in gaps.items() if gap.norm() > 1e-9}
+    directions = {s: op.target for s, op in chosen.operators.items() if isinstance(op, Rotation)}
+    directions = directions or _gaps(study, sites)
     rehearsal = Rehearsal(study.bench, study.training, [last_untouched(sites)])
     cosines: dict = {site: [] for site in directions}
     for minibatch in islice(rehearsal, CALIBRATION_MINIBATCHES):
@@ -64,3 +57,15 @@ def gated(study: Study, chosen: Candidate, given: GivenGate) -> Candidate:
         # A gate is half open on average, so an edit whose size was chosen needs twice that.
         candidates.append(replace(chosen, operators=scaled(operators, 2)))
     return study.best(candidates)
+
+
+def _gaps(study: Study, sites: list[Site]) -> dict[Site, Tensor]:
+    reader = replace(study, reads=frozenset(site.kind for site in sites))
+    # An edit at layers that the user did not name, as ablation's are, needs the gap there too.
+    if not {site.layer for site in sites}.issubset(study.layers):
+        reader = replace(reader, given_layers=None)
+    gaps = {
+        site: reader.activations(site.kind).gaps[site][READINGS.index("mean")] for site in sites
+    }
+    # Balanced letters have no gap at the embedding. Such a site stays ungated.
+    return {site: unit(gap).float() for site, gap in gaps.items() if gap.norm() > 1e-9}

@@ -80,11 +80,6 @@ class Profile:
         return vmf_kappa(self.examples.mean_length[layer], self.width)
 
 
-def calibrated(cosines: Tensor) -> tuple[float, float]:
-    """The kappa and the centre that put a gate's input in standard deviations."""
-    return 1 / max(cosines.std(correction=0).item(), 1e-3), cosines.mean().item()
-
-
 def promises(
     examples: Rehearsal,
     neutral: Rehearsal,

@@ -55,7 +55,7 @@ FEWEST_STEPS, MOST_STEPS, QUICK_STEPS = 48, 300, 10
 # Answers of a token or two teach little in a pass, and cost little, so they get more passes.
 SHORT_ANSWER_TOKENS, SHORT_ANSWER_EPOCHS = 4, 10
 # Recipes are told apart by runs of this share of the steps.
-TRIAL_SHARE = 0.2
+TRIAL_SHARE, MOST_TRIAL_STEPS = 0.2, 36
 
 
 class Effort(NamedTuple):
@@ -193,7 +193,8 @@ class Study:
 
         def trial(index: int) -> float:
             whole = course_for(recipes[index])
-            short = replace(whole, selection=None, steps=round(TRIAL_SHARE * whole.steps))
+            steps = min(round(TRIAL_SHARE * whole.steps), MOST_TRIAL_STEPS)
+            short = replace(whole, selection=None, steps=steps)
             operators, _ = run(recipes[index], short, Checkpoint())
             return self.error(self.within_budget(operators, grow=False), ranking_error)
 

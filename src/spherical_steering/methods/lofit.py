@@ -12,7 +12,7 @@ from spherical_steering.geometry.site import Site
 from spherical_steering.learning.candidates import Candidate
 from spherical_steering.learning.checkpoint import Checkpoint
 from spherical_steering.learning.course import Course, ThroughModel
-from spherical_steering.learning.preference import dpo_loss, first_pairs
+from spherical_steering.learning.preference import dpo_loss
 from spherical_steering.learning.rehearsal import Minibatch
 from spherical_steering.learning.study import Study
 from spherical_steering.learning.training import train
@@ -26,7 +26,7 @@ HEAD_SHARES, RATES = (0.1, 0.03), (2e-2, 1e-2)
 
 
 class LoFiT(Method):
-    """Both stages minimise DPO's loss on each prompt's first positive and first negative."""
+    """Both stages minimise DPO's loss. The second sees every answer, as `refined` does."""
 
     name = "lofit"
     own_positions = "all"
@@ -39,8 +39,8 @@ class LoFiT(Method):
     def fit(self, study: Study) -> Candidate:
         sites, total = head_sites(study), len(study.layers) * study.structure.heads
         counts = head_counts(study, self.heads, [max(round(n * total), 1) for n in HEAD_SHARES])
-        course = study.course(sites, EPOCHS, first_pairs(study.training))
-        gains = study.checkpoint.once("gains", lambda: _gains(study, sites, course))
+        course = study.course(sites, EPOCHS)
+        gains = study.checkpoint.once("gains", lambda: _gains(study, sites))
         gains = by_head(study, gains)
 
         def run(recipe: dict[str, Any], own: Course, saved: Checkpoint) -> tuple[Operators, int]:
@@ -61,9 +61,15 @@ class LoFiT(Method):
         return study.best_trained(recipes, lambda _: course, run)
 
 
-def _gains(study: Study, sites: list[Site], course: Course) -> Tensor:
+def _gains(study: Study, sites: list[Site]) -> Tensor:
     """The first stage: a sparse gain for every coordinate of every head."""
     gains = _small(study, sites)
+    # The source's one pair for each prompt is enough to tell which heads matter.
+    pairs = [
+        replace(each, answers=[each.answers[0], each.answers[each.positives]], positives=1)
+        for each in study.training
+    ]
+    course = study.course(sites, EPOCHS, pairs)
 
     def build() -> Operators:
         return dict(zip(sites, map(Scaling, gains[0]), strict=True))

@@ -14,7 +14,7 @@ from spherical_steering.geometry.site import Site
 from spherical_steering.learning.candidates import Candidate
 from spherical_steering.learning.checkpoint import Checkpoint
 from spherical_steering.learning.course import Course, ThroughModel
-from spherical_steering.learning.preference import dpo_loss, first_pairs
+from spherical_steering.learning.preference import dpo_loss
 from spherical_steering.learning.rehearsal import Minibatch
 from spherical_steering.learning.study import Study
 from spherical_steering.learning.training import train
@@ -58,7 +58,7 @@ class LoReFT(Method):
                 recipes.append(recipe)
         examples = {
             "likelihood": [replace(e, answers=e.answers[: e.positives]) for e in study.training],
-            "dpo": first_pairs(study.training),
+            "dpo": study.training,
         }
         sites = [Site(study.layers[0])]
         courses = {loss: study.course(sites, EPOCHS, own) for loss, own in examples.items()}

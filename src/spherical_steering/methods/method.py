@@ -50,6 +50,9 @@ class Method(BaseModel):
     reads: ClassVar[tuple[str, ...]] = ()
     """Kinds of site whose activations it uses, so that one pass can collect them all."""
     trained: ClassVar[bool] = False
+    takes_classes: ClassVar[bool] = False
+    source: ClassVar[str | None] = None
+    """A setting that must be given, since its direction comes from there."""
     own_gate: ClassVar[bool] = False
     """Its `fit` deals with `gate`. For other methods the gate is put on afterwards."""
     without: ClassVar[tuple[str, ...]] = ()
@@ -94,6 +97,10 @@ class Method(BaseModel):
         return [name for name in cls.model_fields if name not in cls.without]
 
     def check_model(self, structure: Structure) -> None:
+        if self.source is not None and getattr(self, self.source) is None:
+            raise SteeringError(
+                f"The method {self.name!r} needs the setting {self.source}. Give it."
+            )
         depth = len(structure.blocks)
         for layer in self.layers or range(depth):
             if not 0 <= layer < depth:

@@ -1,6 +1,6 @@
 """Methods by name: ours, and those from outside the package."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -9,20 +9,26 @@ from spherical_steering.errors import SteeringError, check_choice
 from spherical_steering.methods.ablation import Ablation
 from spherical_steering.methods.angular import Angular
 from spherical_steering.methods.caa import CAA
+from spherical_steering.methods.flow import Flow
 from spherical_steering.methods.hpr import HPR
 from spherical_steering.methods.iti import ITI
 from spherical_steering.methods.lofit import LoFiT
 from spherical_steering.methods.loreft import LoReFT
 from spherical_steering.methods.method import Method
+from spherical_steering.methods.prototypes import Prototypes
 from spherical_steering.methods.refined import Refined
 from spherical_steering.methods.sadi import SADI
+from spherical_steering.methods.sae import Features
 from spherical_steering.methods.spherical import Spherical
+from spherical_steering.methods.subspace import Subspace
+from spherical_steering.methods.vector import Vector
 from spherical_steering.plugins import load_plugins
 from spherical_steering.steering.report import Search
 
 M = TypeVar("M", bound=type[Method])
 
-BUILT_IN = (Refined, Spherical, CAA, ITI, SADI, Angular, Ablation, HPR, LoReFT, LoFiT)
+RIVALS = (CAA, ITI, SADI, Angular, Ablation, HPR, LoReFT, LoFiT)
+BUILT_IN = (Refined, Spherical, *RIVALS, Prototypes, Flow, Subspace, Features, Vector)
 _methods: dict[str, type[Method]] = {method.name: method for method in BUILT_IN}
 PAPER_SETTINGS = ("alpha", "beta", "kappa", "centre")
 
@@ -43,11 +49,12 @@ def known_methods() -> Mapping[str, type[Method]]:
 
 
 def configured(name: str | None, settings: Mapping[str, Any]) -> Method:
-    """Without a name it is "refined", or "spherical" where one of the paper's settings is given."""
+    """Without a name it is "refined", unless the settings are those of another of ours."""
     given = {key: value for key, value in settings.items() if value is not None}
     paper = [key for key in PAPER_SETTINGS if key in given]
     if name is None:
         name = "spherical" if paper or not given.get("gate", True) else "refined"
+        name = next((each.name for each in BUILT_IN if each.source in given), name)
     methods = _methods if isinstance(name, str) and name in _methods else known_methods()
     method = methods[check_choice("method", name, methods)]
     if foreign := [key for key in given if key not in method.settings()]:
@@ -67,14 +74,21 @@ def configured(name: str | None, settings: Mapping[str, Any]) -> Method:
 
 
 def compared_methods(names: Any, gate: bool | None) -> list[Method]:
-    """By default, every method that learns from wanted and unwanted answers."""
-    listed = (
-        list(known_methods()) if names is None else [names] if isinstance(names, str) else names
-    )
-    if not isinstance(listed, Sequence) or not listed:
+    """`names` may map each to its settings. By default: all that need no setting."""
+    known = known_methods()
+    if names is None:
+        names = [name for name, method in known.items() if method.source is None]
+    if (
+        not isinstance(names := [names] if isinstance(names, str) else names, Collection)
+        or not names
+    ):
         raise SteeringError(f"The methods are {names!r:.80}. Give a list of at least one name.")
-    methods = [configured(name, {"gate": gate}) for name in listed]
-    return list({method.name: method for method in methods}.values())
+    methods = {}
+    for name in names:
+        takes_gate = "gate" in known[check_choice("method", name, known)].settings()
+        own = (names[name] if isinstance(names, Mapping) else None) or {}
+        methods[name] = configured(name, {"gate": gate if takes_gate else None, **own})
+    return list(methods.values())
 
 
 def as_searched(search: Search) -> Method | None:

@@ -1,10 +1,8 @@
 """`sadi`: SADI-HEAD (Wang et al.) amplifies the heads that are most active on the positives."""
 
 import torch
-from torch import Tensor
 
 from spherical_steering.geometry.linear import Scaling
-from spherical_steering.learning.activations import States
 from spherical_steering.learning.candidates import Candidate
 from spherical_steering.learning.study import Study
 from spherical_steering.methods.heads import by_head, head_counts, head_sites, top_heads
@@ -26,7 +24,7 @@ class SADI(Method):
 
     def fit(self, study: Study) -> Candidate:
         sites = head_sites(study)
-        gaps = by_head(study, torch.stack([_paired_gap(study.states(site)) for site in sites]))
+        gaps = by_head(study, torch.stack([study.states(site).gaps.mean(0) for site in sites]))
         candidates = []
         for count in head_counts(study, self.heads, HEADS):
             masks = top_heads(sites, gaps.mean(-1), count, torch.ones_like(gaps))
@@ -34,10 +32,3 @@ class SADI(Method):
                 operators = {site: Scaling(mask, alpha=scale) for site, mask in masks.items()}
                 candidates.append(Candidate(operators, {"heads": count}, "cap"))
         return study.best(candidates)
-
-
-def _paired_gap(states: States) -> Tensor:
-    """The mean over prompts of their own positives less their own negatives."""
-    sides = 2 * states.example + states.wanted
-    weights = torch.where(states.wanted, 1.0, -1.0) / sides.bincount()[sides]
-    return weights @ states.values / len(states.example.unique())

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Annotated
 
 import torch
 
@@ -13,36 +12,27 @@ from spherical_steering.geometry.rotation import Rotation
 from spherical_steering.geometry.site import Site
 from spherical_steering.geometry.sphere import unit
 from spherical_steering.learning.activations import Reading, read_activations
-from spherical_steering.learning.budget import toward
 from spherical_steering.learning.candidates import Candidate
 from spherical_steering.learning.nominees import Nominee, nominate
 from spherical_steering.learning.study import Study
-from spherical_steering.methods.method import Method, number
+from spherical_steering.methods.rotating import FIRST_STEP, Rotating
 from spherical_steering.models.runner import Runner
 
-FIRST_STEP = 0.2
 GATE_SAMPLE = 256
 
 
-class Spherical(Method):
+class Spherical(Rotating):
     """The profile nominates layers, readings and gates, and a race decides."""
 
     name = "spherical"
     own_gate = True
-    without = ("scale",)
 
-    gate: bool = True
-    alpha: Annotated[float, number("alpha", above=0)] | None = None
     reading: Reading | None = None
 
     @property
     def is_settled(self) -> bool:
         needed = (self.layers, self.alpha, *((self.beta, self.kappa) if self.gate else ()))
         return None not in needed
-
-    @property
-    def given_size(self) -> float | None:
-        return self.alpha
 
     def as_given(self, runner: Runner, examples: Sequence[Encoded]) -> Operators:
         sites, gate = [Site(layer) for layer in self.layers or ()], None
@@ -83,9 +73,6 @@ class Spherical(Method):
                 rotation = Rotation(unit(study.gap(site, reading)), alpha=FIRST_STEP, gate=gate)
                 singles.append(Nominee(max(promises), reading, site, rotation))
         return sorted(singles, key=lambda each: -each.promise)
-
-    def refit(self, study: Study, operators: Operators) -> Operators:
-        return {site: toward(each, unit(study.gap(site))) for site, each in operators.items()}
 
 
 def warn_of_shut_gate(where: str) -> None:

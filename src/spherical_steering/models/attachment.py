@@ -17,8 +17,9 @@ from spherical_steering.geometry.operator import Operators
 from spherical_steering.geometry.site import Site
 from spherical_steering.models import caches
 from spherical_steering.models.patching import patched
+from spherical_steering.models.positions import BY_KIND, channels, of_kind
 from spherical_steering.models.schedule import Forwarding, Generating, Schedule
-from spherical_steering.models.sites import interception
+from spherical_steering.models.sites import check_width, interception
 from spherical_steering.models.structure import CACHE_NAMES, Structure, cache_in
 from spherical_steering.models.trace import Trace
 
@@ -32,6 +33,18 @@ def refuse_if_attached(model: nn.Module) -> None:
             "This model is already inside a steer block. Close that block first; "
             "score, generate and evaluate take the steering as an argument."
         )
+
+
+@contextmanager
+def exclusively(model: nn.Module) -> Iterator[None]:
+    """Blocks on one model take turns, so that a thread started inside one needs no state."""
+    refuse_if_attached(model)
+    with _locks.setdefault(model, threading.Lock()):
+        _holders[model] = threading.get_ident()
+        try:
+            yield
+        finally:
+            del _holders[model]
 
 
 class Attachment:
@@ -49,6 +62,10 @@ class Attachment:
         self.operators = structure.placed(operators)
         self.name, self.schedule, self.trace = name, schedule, trace
         self.forwarding = Forwarding(schedule, structure.device)
+        if "image" in channels(schedule.positions) and structure.image_token is None:
+            raise SteeringError("This model has no image tokens to steer. Use other positions.")
+        by_kind = not BY_KIND.isdisjoint(channels(schedule.positions))
+        self.by_kind = by_kind and structure.image_token is not None
         self.bare_filling = self._filling(schedule)
         signature = inspect.signature(type(structure.decoder).forward)
         self.argument_names = list(signature.parameters)[1:]
@@ -58,15 +75,13 @@ class Attachment:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        """Blocks on one model take turns, so that a thread started inside one needs no state."""
         model = self.structure.model
-        refuse_if_attached(model)
-        with _locks.setdefault(model, threading.Lock()), ExitStack() as undo:
-            _holders[model] = threading.get_ident()
-            undo.callback(_holders.pop, model)
+        with exclusively(model), ExitStack() as undo:
             undo.enter_context(patched(model, "generate", self._generate))
             undo.enter_context(patched(model, "init_continuous_batching", _refuse_continuous))
             undo.enter_context(patched(self.structure.decoder, "forward", self._decode))
+            if self.structure.image_token is not None:
+                undo.enter_context(patched(model, "forward", self._note_inputs))
             for site in self.operators:
                 edit = partial(self._edit, site)
                 undo.enter_context(patched(*interception(self.structure, site, edit)))
@@ -120,17 +135,26 @@ class Attachment:
                 "steers one. Use positions='response', or decode without an assistant."
             )
 
+    def _note_inputs(self, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+        """A vision-language model's decoder gets only embeddings and a prepared mask, which show
+        neither the image's tokens nor the padding."""
+        self.call.outer = dict(zip(["input_ids"], args, strict=False)) | kwargs
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self.call.outer = {}
+
     def _decode(self, forward: Callable, *args: Any, **kwargs: Any) -> Any:
         named = dict(zip(self.argument_names, args, strict=False)) | kwargs
         tokens = named.get("input_ids")
         tokens = named["inputs_embeds"] if tokens is None else tokens
-        cache = cache_in(named)
+        cache, outer = cache_in(named), getattr(self.call, "outer", {})
         past = caches.cached_tokens(cache)
         generating, filling = getattr(self.call, "generating", None), caches.Filling()
         if generating is not None:
             strengths = generating.strengths(len(tokens), past, tokens.shape[1])
         else:
-            mask, position_ids = named.get("attention_mask"), named.get("position_ids")
+            mask, position_ids = (outer or named).get("attention_mask"), named.get("position_ids")
             strengths = self.forwarding.strengths(
                 len(tokens), past, tokens.shape[1], mask, position_ids
             )
@@ -138,6 +162,12 @@ class Attachment:
                 filling = self.bare_filling
                 if cache is not None and caches.stale_tokens(cache, filling):
                     raise caches.stale_cache_error()
+        if self.by_kind and strengths is not None:
+            if (ids := outer.get("input_ids")) is None:
+                raise SteeringError("These positions need input_ids, to tell image from text.")
+            is_image = ids == self.structure.image_token
+            kinds = torch.stack(of_kind(is_image, self.schedule.positions), dim=-1)
+            strengths = strengths * kinds.to(strengths.device)
         if self.trace is not None:
             self.call.first_column = int(past)
             if strengths is None:
@@ -181,6 +211,7 @@ class Attachment:
         if self.call.strengths is None:
             return hidden
         operator, strengths = self.operators[site], self.call.strengths.to(hidden.device)
+        check_width(site, operator, hidden)
         if self.trace is not None:
             self.trace.record(site, self.call.first_column, operator.effect(hidden, strengths))
         return operator(hidden, strengths)

@@ -1,8 +1,10 @@
 """Loads a model for the commands, on the best device and in the fastest sound dtype."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
+import transformers
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
@@ -18,15 +20,23 @@ def load_model(
     device: str = "auto",
     trust_remote_code: bool = False,
     revision: str | None = None,
+    images: bool = False,
 ) -> tuple[Any, Any]:
-    """The model and its tokenizer. The device "auto" spreads over every accelerator there is."""
+    """The model and its tokenizer, or for `images` its processor.
+
+    The device "auto" spreads over every accelerator there is.
+    """
+    if images and find_spec("PIL") is None:
+        raise SteeringError("Images need an extra: pip install 'spherical-steering[images]'")
+    reader: Any = transformers.AutoProcessor if images else AutoTokenizer
+    maker: Any = transformers.AutoModelForImageTextToText if images else AutoModelForCausalLM
     check_choice("dtype", dtype, DTYPES)
     where = _device(device)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
+        tokenizer = reader.from_pretrained(
             name, trust_remote_code=trust_remote_code, revision=revision
         )
-        result: Any = AutoModelForCausalLM.from_pretrained(
+        result: Any = maker.from_pretrained(
             name,
             dtype=fastest_dtype(where) if dtype == "auto" else getattr(torch, dtype),
             device_map="auto" if device == "auto" and where.type != "cpu" else where,
@@ -34,11 +44,11 @@ def load_model(
             revision=revision,
             output_loading_info=True,
         )
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (OSError, ImportError, ValueError, RuntimeError, SafetensorError) as error:
         reason = str(error).strip().splitlines()[0]
         raise SteeringError(
             f"Cannot load the model {name!r}: {reason} Give the Hub id or the folder of a "
-            "causal language model."
+            f"{'vision-language' if images else 'causal language'} model."
         ) from error
     model, loaded = result
     if missing := sorted(loaded["missing_keys"]):

@@ -1,6 +1,6 @@
 """Packs paths into batches: as a prefix tree, or as padded rows for models that need them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spherical_steering.data.images import Picture
 from spherical_steering.models.paths import Path
 
 Keys = NDArray[np.int64]
@@ -32,7 +33,7 @@ class Tree:
 
 @dataclass(frozen=True)
 class Batch:
-    """One forward pass. The last three fields have an entry for each read."""
+    """One forward pass. `reads`, `targets` and `answers` have an entry for each read."""
 
     input_ids: Tensor
     strengths: Tensor
@@ -43,6 +44,8 @@ class Batch:
     """The token that is read, counting through the rows. Answers that start alike share some."""
     targets: Tensor
     answers: Tensor
+    pictures: Sequence[Picture | None] = ()
+    """For each padded row."""
 
     def live_part(self) -> "Batch":
         """The live tokens alone, with every other slot of the tree in their past."""
@@ -201,7 +204,7 @@ def _padded(rows: list[Path]) -> Batch:
         mask[index, :end] = 1
         strengths[index, row.live_from : end] = torch.from_numpy(row.strengths)
         reads.append((row, index * width + np.arange(end - len(row.targets), end)))
-    return Batch(input_ids, strengths, mask, *_read_columns(reads))
+    return Batch(input_ids, strengths, mask, *_read_columns(reads), [row.picture for row in rows])
 
 
 def _read_columns(reads: list[tuple[Path, NDArray]]) -> tuple[Tensor, Tensor, Tensor]:

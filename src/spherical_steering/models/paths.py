@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from spherical_steering.data.images import Picture, picture_of
 from spherical_steering.data.rendering import Encoded, Tokens
-from spherical_steering.models.positions import Where, channels, span, within
+from spherical_steering.models.positions import Where, channels, of_kind, span, within
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +26,7 @@ class Path:
     """The last `len(targets)` positions are read. Scoring asks how likely these tokens are."""
     answer: int
     """Which answer the reads belong to, counting through all the examples."""
+    picture: Picture | None
 
     @property
     def live_from(self) -> int:
@@ -46,6 +48,11 @@ def scoring_paths(
         prompt, answers = examples[index].prompt, examples[index].answers
         spans = np.array([span(each, len(prompt)) for each in channels(positions)])
         steered = within(np.arange(1, len(prompt) + max(map(len, answers)))[:, None], *spans.T)
+        picture, is_image = picture_of(prompt), np.zeros(len(steered), bool)
+        is_image[: len(prompt)] = picture.is_image if picture else False
+        steered &= np.stack(of_kind(is_image, positions), axis=1)
+        if (channel := examples[index].channel) is not None and len(spans) > 1:
+            steered &= np.arange(len(spans)) == channel
         live_from = min([*np.flatnonzero(steered.any(1))[:1], len(prompt) - 1])
         table = np.where(steered, strengths[index] if strengths else 1.0, 0).astype(np.float32)
         paths = []
@@ -54,11 +61,11 @@ def scoring_paths(
             if "newest" in channels(positions):
                 # Each token is predicted from a steered position on an unsteered history.
                 paths += [
-                    Path(tokens[: last + 1], table[-1:], answer[step : step + 1], number)
+                    Path(tokens[: last + 1], table[-1:], answer[step : step + 1], number, picture)
                     for step, last in enumerate(range(len(prompt) - 1, len(tokens)))
                 ]
             else:
-                paths.append(Path(tokens, table[live_from : len(tokens)], answer, number))
+                paths.append(Path(tokens, table[live_from : len(tokens)], answer, number, picture))
         yield paths
 
 
@@ -67,8 +74,15 @@ def reading_paths(examples: Sequence[Encoded], order: Sequence[int]) -> Iterator
     firsts = first_answers(examples)
     for index in order:
         prompt = examples[index].prompt
+        picture = picture_of(prompt)
         yield [
-            Path(np.concatenate([prompt, answer]), np.zeros((len(answer), 1), "f4"), answer, number)
+            Path(
+                np.concatenate([prompt, answer]),
+                np.zeros((len(answer), 1), "f4"),
+                answer,
+                number,
+                picture,
+            )
             for number, answer in enumerate(examples[index].answers, firsts[index])
         ]
 

@@ -4,10 +4,11 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from spherical_steering.errors import check_choice
 
-Positions = Literal["response", "all", "newest", "last", "edges"]
+Positions = Literal["response", "all", "newest", "last", "edges", "text", "image"]
 Where = Positions | tuple[Positions, ...]
 """Steerings that are applied together each have their own, and a channel of the strengths."""
 
+BY_KIND = frozenset({"text", "image"})
 EDGE_TOKENS = 7
 ENDLESS = 2**30
 
@@ -22,7 +23,7 @@ class Span(NamedTuple):
 
 def span(positions: Positions, prompt_length: int) -> Span:
     match positions:
-        case "all":
+        case "all" | "text" | "image":
             return Span(0, 1, ENDLESS)
         case "last":
             return Span(0, prompt_length, prompt_length)
@@ -36,6 +37,12 @@ def span(positions: Positions, prompt_length: int) -> Span:
 def within(rank: Any, head: Any, first: Any, last: Any) -> Any:
     """Whether tokens lie in a span. Arrays and tensors broadcast."""
     return (rank >= 1) & ((rank <= head) | ((rank >= first) & (rank <= last)))
+
+
+def of_kind(is_image: Any, where: Where) -> list:
+    """For each channel, whether tokens are of the kind that it steers."""
+    kinds = {"image": is_image, "text": ~is_image}
+    return [kinds.get(each, is_image | True) for each in channels(where)]
 
 
 def channels(where: Where) -> tuple[Positions, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spherical_steering.data.images import image_inputs
 from spherical_steering.data.rendering import Encoded
 from spherical_steering.errors import SteeringError
 from spherical_steering.geometry.site import Site, last_untouched
@@ -25,7 +26,7 @@ from spherical_steering.models.kernels import use_product_attention
 from spherical_steering.models.packing import Batch, Tree, filler, pack_rows, pack_trees
 from spherical_steering.models.patching import patch
 from spherical_steering.models.paths import Path
-from spherical_steering.models.sites import interception
+from spherical_steering.models.sites import check_width, interception
 from spherical_steering.models.structure import Structure
 from spherical_steering.models.twin import make_twin
 
@@ -89,6 +90,7 @@ class Runner:
         on_cpu = self.structure.device.type == "cpu"
         self.batch_tokens = CPU_BATCH_TOKENS if on_cpu else ACCELERATOR_BATCH_TOKENS
         only_trees = self.packs and batching_limit(structure) == math.inf
+        only_trees = only_trees and structure.image_token is None
         if on_cpu and only_trees and structure.model.dtype == torch.bfloat16:
             use_product_attention(self.structure.blocks)
         for layer, block in enumerate(self.structure.blocks):
@@ -110,16 +112,21 @@ class Runner:
     def pack(self, groups: Iterable[list[Path]], size: int | None = None) -> Iterator[Batch]:
         """Batches of about `size` tokens. Each group holds the paths of one example."""
         limit, alone = batching_limit(self.structure), []
+        size, pictured = size or self.batch_tokens, []
 
         def within_limit() -> Iterator[list[Path]]:
             for group in groups:
                 if max(len(path.tokens) for path in group) > limit:
                     alone.append(group)
+                elif group[0].picture is not None:
+                    pictured.append(group)
                 else:
                     yield group
 
         pack = pack_trees if self.packs else pack_rows
-        yield from pack(within_limit(), size or self.batch_tokens)
+        yield from pack(within_limit(), size)
+        # The model finds an image by its tokens, and may let them attend to each other.
+        yield from pack_rows(pictured, size)
         yield from pack_rows(alone, 1)
 
     def run(
@@ -187,6 +194,8 @@ class Runner:
             inputs |= {structure.cache_keyword: cache, "use_cache": True}
         else:
             inputs = {"attention_mask": batch.layout.to(structure.device), "use_cache": False}
+            starts = [0] * len(batch.pictures)
+            inputs |= structure.moved(image_inputs(batch.pictures, starts, batch.layout.shape[1]))
         self._distinct, current.rows = batch.reads.unique(return_inverse=True)
         self._current, self._unreached = current, {*current.edits, *current.record}
         if not len(batch.reads) and not current.stops_early:
@@ -220,6 +229,7 @@ class Runner:
             raise _Finished
         edited = hidden
         if site in current.edits:
+            check_width(site, current.edits[site], hidden)
             edited = current.edits[site](hidden, current.batch.strengths.to(hidden.device))
         # Falcon adds to its MLP's output in place, which would spoil the record.
         return edited.clone() if edited is hidden and site.kind == "mlp" else edited

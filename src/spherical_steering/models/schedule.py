@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from spherical_steering.errors import SteeringError, check_count, check_number
-from spherical_steering.models.positions import ENDLESS, Span, Where, channels, span, within
+from spherical_steering.models.positions import (
+    BY_KIND,
+    ENDLESS,
+    Span,
+    Where,
+    channels,
+    span,
+    within,
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +35,7 @@ class Schedule:
 
     @property
     def needs_prompts(self) -> bool:
-        return any(each != "all" for each in channels(self.positions))
+        return not {"all", *BY_KIND}.issuperset(channels(self.positions))
 
     @property
     def is_plain(self) -> bool:

@@ -1,6 +1,7 @@
 """Finds the module behind a site, and gets between it and the tensor that the site means."""
 
 from collections.abc import Callable
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,8 @@ def interception(structure: Structure, site: Site, visit: Visit) -> tuple[nn.Mod
 
 
 def locate(structure: Structure, site: Site) -> nn.Module:
+    if site.module:
+        return named_module(structure.model, site.module)
     block = structure.blocks[site.layer]
     module = block if site.kind in ("block", "input") else _inside(block, site)
     if module is None:
@@ -42,6 +45,36 @@ def width_at(structure: Structure, site: Site) -> int:
     if site.kind != "heads":
         return structure.width
     return module.nx if isinstance(module, Conv1D) else module.in_features
+
+
+def named_module(model: Any, name: str) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise SteeringError(f"Expected a torch model, got {type(model).__name__}.")
+    modules = {
+        own.replace("_orig_mod.", ""): part
+        for own, part in model.named_modules(remove_duplicate=False)
+        if own and not isinstance(part, nn.ModuleList | nn.ModuleDict)
+    }
+    if not isinstance(name, str) or name not in modules:
+        near = get_close_matches(str(name), modules, n=5, cutoff=0)
+        raise SteeringError(
+            f"{type(model).__name__} has no module {name!r} that runs. The nearest are: "
+            f"{', '.join(near) or 'none'}."
+        )
+    return modules[name]
+
+
+def check_width(site: Site, operator: Any, hidden: Tensor) -> None:
+    """A named module's width is not known until it has run."""
+    if site.module and hidden.shape[-1] != getattr(operator, "width", hidden.shape[-1]):
+        raise SteeringError(
+            f"{site} gives vectors of width {hidden.shape[-1]}, and the steering's have width "
+            f"{operator.width}. Name another module, or check channels_first."
+        )
+
+
+def norms_what_it_adds(structure: Structure) -> bool:
+    return _child(structure.blocks[0], "post_feedforward_layernorm") is not None
 
 
 def _inside(block: nn.Module, site: Site) -> nn.Module | None:

@@ -42,6 +42,10 @@ class Structure:
         return self.model.get_input_embeddings().num_embeddings
 
     @property
+    def image_token(self) -> int | None:
+        return getattr(self.model.config, "image_token_id", None)
+
+    @property
     def context(self) -> int | None:
         """The most tokens that the model reads, where it has a limit."""
         limit = getattr(self.config, "max_position_embeddings", None)
@@ -69,6 +73,13 @@ class Structure:
         tokens = self.generation_option(call, "eos_token_id")
         listed = [] if tokens is None else torch.as_tensor(tokens).flatten().tolist()
         return [token for token in listed if 0 <= token < self.vocabulary]
+
+    def moved(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Inputs on the model's device, with pixels in its dtype."""
+        return {
+            name: each.to(self.device, self.model.dtype if each.is_floating_point() else None)
+            for name, each in inputs.items()
+        }
 
     def placed(self, operators: Operators) -> Operators:
         """Each operator on its block's device."""

@@ -28,6 +28,13 @@ def sample_weights(structure: Structure) -> dict[str, list[float]]:
     return {name: _sample(module) for name, module in modules.items() if _is_plain(module)}
 
 
+def sample_any(model: nn.Module) -> dict[str, list[float]]:
+    """The same for a model of unknown structure, from modules spread through it."""
+    parts = [(name, part) for name, part in model.named_modules() if _is_plain(part)]
+    spread = parts[:: max(1, len(parts) // (2 * WEIGHTS_PER_BLOCK))]
+    return {name.replace("_orig_mod.", ""): _sample(part) for name, part in spread}
+
+
 def adapters(structure: Structure) -> list[str]:
     """PEFT adapters change a model and leave its weights as they were."""
     return sorted(getattr(structure.model, "peft_config", None) or ())

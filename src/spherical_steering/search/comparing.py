@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from spherical_steering.data.examples import Example, Prompt, check_examples
 from spherical_steering.data.rendering import Encoded
-from spherical_steering.data.splits import keyed_members, members, shuffled_groups
+from spherical_steering.data.splits import keyed_members, members
 from spherical_steering.errors import SteeringError
 from spherical_steering.evaluation.controls import prompted
 from spherical_steering.evaluation.findings import gather_findings
@@ -58,7 +58,7 @@ def compare(
     model: Any,
     tokenizer: Any,
     examples: Iterable[Example],
-    methods: Sequence[str] | None = None,
+    methods: Sequence[str] | Mapping[str, Mapping[str, Any]] | None = None,
     *,
     test: Iterable[Example] | None = None,
     gate: bool | None = None,
@@ -74,7 +74,8 @@ def compare(
 ) -> Comparison:
     """Fits each method as `fit` would, and gives the best of them a verdict.
 
-    With `test`, all the examples go to the search, and those are the held-out ones.
+    `methods` may map each name to its settings. With `test`, all the examples go to the
+    search, and those are the held-out ones.
     """
     recipes, job = (
         compared_methods(methods, gate),
@@ -92,7 +93,7 @@ def compare(
     basis, parts = _splits(job, setting, test)
     held_out = [job.renderer.examples(members(groups)) for _, groups in parts]
     saved = job.checkpoint(checkpoint, setting, gate, [digest(each) for each in held_out])
-    finished, errors = _fit_all(setting, parts, recipes, saved)
+    finished, errors = _fit_all(job, setting, parts, recipes, saved)
     if not finished:
         raise SteeringError(f"No method could be fitted. {next(iter(errors.values()))}")
     origins = {m.name: job.origin(m, positions_for(m, None), parts[0][0]) for m in recipes}
@@ -135,12 +136,12 @@ def compare(
 def _splits(
     job: Job, setting: Setting, test: Iterable[Example] | None
 ) -> tuple[Basis, list[Split]]:
-    groups = shuffled_groups(job.examples, setting.seed)
+    groups = job.groups(job.examples, setting.seed)
     if test is None:
         return splits(groups)
     listed = check_examples(test)
     job.renderer.examples(listed)  # So that a bad example is named before any work starts.
-    held_out = shuffled_groups(listed, setting.seed)
+    held_out = job.groups(listed, setting.seed)
     keys = {key for group in groups for key in group.keys}
     if both := sum(not keys.isdisjoint(group.keys) for group in held_out):
         raise SteeringError(f"{both} of the test prompts are among the examples too. Remove them.")
@@ -148,13 +149,13 @@ def _splits(
 
 
 def _fit_all(
-    setting: Setting, parts: list[Split], methods: list[Method], saved: Checkpoint
+    job: Job, setting: Setting, parts: list[Split], methods: list[Method], saved: Checkpoint
 ) -> tuple[dict[str, list[_Finished]], dict[str, str]]:
     """Each method on each split, and why the rest could not be fitted."""
     finished, errors = defaultdict(list), {}
     for method in methods:
         try:
-            method.check_model(setting.structure)
+            job.check(method)
         except SteeringError as error:
             errors[method.name] = str(error)
     # Those that train through the model come last, when they can have all the memory.
@@ -166,7 +167,7 @@ def _fit_all(
             announce(f"Fitting {method.name}")
             if _runs_alone(method):
                 study.shared.clear()
-            own = saved.within(f"{index}/{method.name}")
+            own = saved.within(f"{index}/{method!r}")
             try:
                 finished[method.name].append(_finish(setting, study, split, method, own))
             except SteeringError as error:
@@ -181,8 +182,8 @@ def _runs_alone(method: Method) -> bool:
 def _finish(
     setting: Setting, study: Study, split: Split, method: Method, saved: Checkpoint
 ) -> _Finished:
-    where = positions_for(method, None)
-    setting, study = setting.at(where), study.at(where)
+    setting = setting.at(positions_for(method, None))
+    study, where = replace(study, bench=setting.bench), setting.bench.positions
     start, before = time.perf_counter(), study.shared.seconds
     operators, searched = search(study, split[0], method, saved)
     seconds, shared = time.perf_counter() - start, study.shared.seconds - before

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from spherical_steering.data.examples import Example, Prompt
-from spherical_steering.data.splits import members, shuffled_groups
+from spherical_steering.data.splits import members
 from spherical_steering.evaluation.findings import gather_findings
 from spherical_steering.evaluation.setting import CACHE_GB, Judge, Trial
 from spherical_steering.evaluation.verdict import draw_verdict
@@ -48,7 +48,7 @@ def fit(
     """
     recipe = configured(method, settings)
     where, job = positions_for(recipe, positions), Job(model, tokenizer, examples, template, blocks)
-    recipe.check_model(job.structure)
+    job.check(recipe)
     if recipe.is_settled:
         operators = recipe.as_given(Runner(job.structure), job.encoded)
         return Steering(operators, job.origin(recipe, where, None))
@@ -62,7 +62,7 @@ def fit(
         seed=seed,
         cache_gb=cache_gb,
     )
-    basis, parts = splits(shuffled_groups(job.examples, setting.seed))
+    basis, parts = splits(job.groups(job.examples, setting.seed))
     saved = job.checkpoint(checkpoint, setting, recipe, where)
     trials, searches = [], []
     for index, (seen, held_out) in enumerate(parts):

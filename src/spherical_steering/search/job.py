@@ -2,12 +2,14 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from spherical_steering.data.classes import class_groups, class_names, has_classes
 from spherical_steering.data.examples import Example, check_examples
 from spherical_steering.data.rendering import Encoded
-from spherical_steering.data.splits import Group, example_keys, sketch
+from spherical_steering.data.rows import listing
+from spherical_steering.data.splits import Group, example_keys, shuffled_groups, sketch
 from spherical_steering.errors import SteeringError
 from spherical_steering.evaluation.controls import try_instruction
 from spherical_steering.evaluation.scorers import ask_judge
@@ -17,7 +19,7 @@ from spherical_steering.learning.checkpoint import Checkpoint
 from spherical_steering.methods.method import Method
 from spherical_steering.models.positions import Positions, checked_positions
 from spherical_steering.steering.applying import checked_renderer, checked_structure
-from spherical_steering.steering.header import Origin
+from spherical_steering.steering.header import SIDES, Origin
 from spherical_steering.steering.identity import identify_model, identify_template
 from spherical_steering.steering.report import Basis
 from spherical_steering.steering.storage import as_path
@@ -43,11 +45,30 @@ class Job:
         self.identity = identify_model(self.structure, blocks)
         self.examples = check_examples(examples)
         self.encoded = self.renderer.examples(self.examples)
-        check_classes(self.encoded)
+        self.has_classes = has_classes(self.examples)
+        if not self.has_classes:
+            check_classes(self.encoded)
+
+    def check(self, method: Method) -> None:
+        method.check_model(self.structure)
+        if self.has_classes and not method.takes_classes:
+            labels = listing(sorted({str(each.label) for each in self.examples}))
+            raise SteeringError(
+                f"The examples have the labels {labels} and no negatives. Say which you want with "
+                "the positive option, or use the method 'prototypes' to keep them all."
+            )
+
+    def groups(self, examples: Sequence[Example], seed: int) -> list[Group]:
+        if self.has_classes != has_classes(examples):
+            raise SteeringError("One set of examples has classes and the other has two sides.")
+        return (class_groups if self.has_classes else shuffled_groups)(examples, seed)
 
     def setting(self, positions: Positions, **options: Any) -> Setting:
         """An instruction or a judge that cannot work fails here, before any search."""
-        setting = Setting.checked(self.structure, self.renderer, positions, **options)
+        self.renderer.classes = class_names(self.examples) if self.has_classes else ()
+        setting = Setting.checked(
+            self.structure, self.renderer, positions, examples=self.examples, **options
+        )
         try_instruction(setting, self.examples)
         if setting.judge is not None:
             ask_judge(setting.judge, self.examples[0].prompt, self.examples[0].answers[0])
@@ -61,6 +82,8 @@ class Job:
             positions=positions,
             own_positions=method.own_positions is not None,
             template=identify_template(self.renderer),
+            classes=list(self.renderer.classes or SIDES) if method.takes_classes else [],
+            images=self.renderer.processor is not None,
             model=self.identity,
             examples=len(self.examples),
             prompts=sketch(keys),
@@ -74,14 +97,23 @@ class Job:
             return Checkpoint()
         model = self.identity, self.structure.model.dtype, identify_template(self.renderer)
         text = digest([*self.encoded, *setting.neutral.training, *setting.neutral.calibration])
-        job = repr((model, text, setting.budget, setting.seed, more))
+        job = repr(
+            (
+                model,
+                text,
+                [each.label for each in self.examples],
+                setting.budget,
+                setting.seed,
+                more,
+            )
+        )
         return Checkpoint.open(as_path(path), hashlib.sha256(job.encode()).hexdigest())
 
 
 def digest(examples: Iterable[Encoded]) -> str:
     running = hashlib.sha256()
     for each in examples:
-        parts = [part.tobytes() for part in (each.prompt, *each.answers)]
+        parts = [each.key, *(part.tobytes() for part in each.answers)]
         running.update(repr((each.positives, parts)).encode())
     return running.hexdigest()
 

@@ -14,7 +14,7 @@ from spherical_steering.geometry.site import Site
 from spherical_steering.plugins import load_plugins
 from spherical_steering.steering.header import Edit, GateSettings, Header, Place, damaged
 
-BUILT_IN = ("rotation", "linear", "plane", "householder")
+BUILT_IN = ("rotation", "linear", "plane", "householder", "classes", "subspace")
 
 
 def stored(operators: Operators) -> tuple[list[Edit], dict[str, Tensor]]:
@@ -54,7 +54,7 @@ def restored(path: Path, header: Header, tensors: Mapping[str, Tensor]) -> Opera
         if sorted(names) != sorted([*own, *edit.settings]):
             listed = ", ".join(prefix + name for name in sorted(names))
             raise damaged(path, f"edit {index} should hold the tensors and settings {listed}")
-        width = None if edit.site.kind == "heads" else header.origin.model.width
+        width = None if edit.site.kind == "heads" or edit.site.module else header.origin.model.width
         for name in sorted(own.keys() & {"gate", *kind.unit_parts}):
             if width and own[name].shape[-1:] != (width,):
                 raise damaged(path, f"the tensor {prefix}{name} is not {width} float32 values")
@@ -65,8 +65,9 @@ def restored(path: Path, header: Header, tensors: Mapping[str, Tensor]) -> Opera
             gate = Gate(edit.gate.kappa, edit.gate.beta, edit.gate.centre, own.pop("gate", None))
         try:
             operator = kind(**own, **edit.settings, alpha=edit.alpha, gate=gate)
+            strengths = torch.ones(1, 2, len(header.origin.classes) or 1)
             trial = torch.ones(1, 2, width or operator.width)
-            fits = operator(trial, torch.ones(1, 2, 1)).shape == trial.shape
+            fits = operator(trial, strengths).shape == trial.shape
         except (RuntimeError, TypeError, ValueError, LookupError, AttributeError):
             fits = False
         if not fits or operator.width != trial.shape[-1]:

@@ -18,6 +18,8 @@ from spherical_steering.steering.record import Record
 from spherical_steering.steering.report import Report
 
 FORMAT_VERSION = 1
+SIDES = ("positive", "negative")
+"""The classes that examples with two sides make. The first is the default target."""
 METADATA_KEY = "spherical_steering"
 
 
@@ -34,6 +36,11 @@ class ModelIdentity(Record):
     weights: dict[str, list[float]]
     """A few values of some weights. Unlike a checksum, they survive a change of dtype."""
 
+    @property
+    def has_tokens(self) -> bool:
+        """False for a model that is known only as a torch module."""
+        return self.vocabulary > 0
+
 
 class TemplateIdentity(Record):
     name: Literal["chat", "raw"]
@@ -48,6 +55,7 @@ class Place(Record):
 
     kind: Kind = "block"
     layer: int = Field(ge=0)
+    module: str = ""
 
 
 class GateSettings(Record):
@@ -74,7 +82,10 @@ class Origin(Record):
     positions: Positions
     own_positions: bool = False
     """They belong to the method, and no call overrides them."""
-    template: TemplateIdentity
+    template: TemplateIdentity | None
+    classes: list[str] = Field(default_factory=list)
+    """What a call may name as its target, in the order of the operators' channels."""
+    images: bool = False
     model: ModelIdentity
     examples: int
     prompts: str
@@ -105,6 +116,8 @@ def read_file(path: Path) -> tuple[Header, dict[str, np.ndarray]]:
     layers = [site.layer for site in sites]
     if len(set(sites)) < len(sites) or max(layers) >= header.origin.model.layers:
         raise damaged(path, f"its layers {layers} repeat or lie outside its model")
+    if any(bool(site.module) != (site.kind in ("module", "channels")) for site in sites):
+        raise damaged(path, "a site and its module do not agree")
     return header, tensors
 
 

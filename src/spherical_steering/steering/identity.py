@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from spherical_steering.data.rendering import Renderer
 from spherical_steering.errors import SteeringError
 from spherical_steering.models.structure import Structure
-from spherical_steering.models.weights import adapters, sample_weights
+from spherical_steering.models.weights import adapters, sample_any, sample_weights
 from spherical_steering.steering.header import ModelIdentity, TemplateIdentity
 
 SAMPLED_TOKENS = 256
@@ -30,6 +31,35 @@ def identify_model(structure: Structure, blocks: str | None) -> ModelIdentity:
         adapters=adapters(structure),
         weights=sample_weights(structure),
     )
+
+
+def identify_any(model: Any, width: int) -> ModelIdentity:
+    """For a model that is steered as a bare torch module."""
+    if not isinstance(model := getattr(model, "_orig_mod", model), nn.Module):
+        raise SteeringError(f"Expected a torch model, got {type(model).__name__}.")
+    return ModelIdentity(
+        name=getattr(model, "name_or_path", ""),
+        revision=None,
+        architecture=type(model).__name__,
+        layers=1,
+        width=width,
+        vocabulary=0,
+        blocks=None,
+        adapters=[],
+        weights=sample_any(model),
+    )
+
+
+def check_same_model(first: ModelIdentity, other: ModelIdentity) -> None:
+    if not first.has_tokens:  # Its width is that of one module.
+        other = other.model_copy(update={"width": first.width})
+    try:
+        check_model(first, other)
+    except SteeringError as error:
+        raise SteeringError(
+            f"These steerings were fitted on different models, {_name(first)} and {_name(other)}, "
+            "so they cannot be applied together. Fit them on one."
+        ) from error
 
 
 def check_shape(fitted: ModelIdentity, given: ModelIdentity) -> None:
@@ -52,7 +82,11 @@ def check_model(fitted: ModelIdentity, given: ModelIdentity) -> None:
         and np.allclose(fitted.weights[name], given.weights[name], rtol=1.25 * 2**-8, atol=1e-7)
         for name in both
     )
-    if not (both and same and fitted.adapters == given.adapters):
+    if not (
+        (both or not (fitted.weights or given.weights))
+        and same
+        and fitted.adapters == given.adapters
+    ):
         raise SteeringError(
             f"This steering was fitted on {_name(fitted)}, and {_name(given)} has the same shape "
             "but other weights. To try it there, use steering.transfer(model) or "
@@ -67,7 +101,7 @@ def identify_template(renderer: Renderer) -> TemplateIdentity:
     return TemplateIdentity(
         name=renderer.template,
         tokens=_digest([added, tokenizer.convert_ids_to_tokens(list(ids))]),
-        chat=None if is_raw else _digest(tokenizer.chat_template),
+        chat=None if is_raw else _digest(renderer.chat_template),
     )
 
 

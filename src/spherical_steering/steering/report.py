@@ -61,6 +61,7 @@ class Fault(Record):
 
 class Sample(Record):
     prompt: str
+    target: str | None = None
     plain: str
     steered: str
 
@@ -117,6 +118,8 @@ class Findings(Record):
     summed: Ranking
     normalised: Ranking
     """The same by each answer's mean log-probability, which does not favour short answers."""
+    classes: dict[str, Change] = Field(default_factory=dict)
+    """Pairs won by each class's texts when it is the target."""
     steered_share: float
     damage: Damage
     controls: dict[str, Control]
@@ -131,3 +134,23 @@ class Report(Findings):
     notes: list[str]
     sound_strengths: tuple[float, float]
     search: Search | None = None
+
+
+class Behaviour(Record):
+    """Pairs won on one steering's examples."""
+
+    under: list[Change]
+    """With each of the steerings alone, in the order given."""
+    together: Change
+    against_alone: Change
+    """All together against its own steering alone."""
+    kept: float | None
+    """The share of its own steering's gain that is left, where that gain is clear."""
+    report: Report
+    """The verdict on all the steerings together."""
+
+
+class Interplay(Record):
+    verdict: Verdict
+    """The worst of the behaviours'."""
+    behaviours: list[Behaviour]

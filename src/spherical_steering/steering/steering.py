@@ -15,8 +15,8 @@ from spherical_steering.geometry.site import layers_of
 from spherical_steering.models.positions import Positions
 from spherical_steering.models.structure import find_structure
 from spherical_steering.steering.edits import restored, stored
-from spherical_steering.steering.header import METADATA_KEY, Header, Origin, read_file
-from spherical_steering.steering.identity import check_shape, identify_model
+from spherical_steering.steering.header import METADATA_KEY, SIDES, Header, Origin, read_file
+from spherical_steering.steering.identity import check_shape, identify_any, identify_model
 from spherical_steering.steering.report import Report
 from spherical_steering.steering.storage import as_path, locate, write_atomically
 
@@ -42,8 +42,16 @@ class Steering:
         return self.origin.positions
 
     @property
-    def template(self) -> str:
-        return self.origin.template.name
+    def template(self) -> str | None:
+        return self.origin.template.name if self.origin.template else None
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return tuple(self.origin.classes)
+
+    @property
+    def needs_target(self) -> bool:
+        return self.classes not in ((), SIDES)
 
     @cached_property
     def digest(self) -> str:
@@ -56,9 +64,12 @@ class Steering:
 
         The report is dropped, since it was about the other model. Evaluate the result afresh.
         """
-        blocks = self.origin.model.blocks
-        identity = identify_model(find_structure(model, blocks), blocks)
-        check_shape(self.origin.model, identity)
+        fitted = self.origin.model
+        if fitted.has_tokens:
+            identity = identify_model(find_structure(model, fitted.blocks), fitted.blocks)
+        else:
+            identity = identify_any(model, fitted.width)
+        check_shape(fitted, identity)
         return replace(self, origin=self.origin.model_copy(update={"model": identity}), report=None)
 
     def header(self) -> Header:

@@ -1,0 +1,73 @@
+"""Text of several classes, as pairs in which each text is ranked against another class's."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from spherical_steering.data.examples import Example
+from spherical_steering.data.rows import listing
+from spherical_steering.data.splits import Group, bundles
+from spherical_steering.errors import SteeringError
+
+FEWEST_IN_CLASS, MOST_CLASSES = 10, 256
+
+
+def has_classes(examples: Sequence[Example]) -> bool:
+    return all(each.label is not None and not each.negatives for each in examples)
+
+
+def class_names(examples: Sequence[Example]) -> tuple[str, ...]:
+    texts = {(str(each.label).casefold(), text) for each in examples for text in each.positives}
+    counts = Counter(label for label, _ in texts)
+    if not 2 <= len(counts) <= MOST_CLASSES:
+        raise SteeringError(
+            f"The examples have {len(counts)} classes. Give from 2 to {MOST_CLASSES} labels."
+        )
+    if small := sorted(label for label, count in counts.items() if count < FEWEST_IN_CLASS):
+        raise SteeringError(
+            f"Each class needs {FEWEST_IN_CLASS} distinct texts, and there are too few of "
+            f"{listing(small)}. Add more, or name the classes to keep."
+        )
+    return tuple(sorted(counts))
+
+
+def class_groups(examples: Sequence[Example], seed: int) -> list[Group]:
+    """A text is a positive and a negative within one group, so it is on one side of any split."""
+    found, shuffler = bundles(examples), random.Random(seed)
+    shuffler.shuffle(found)
+    groups = []
+    waiting: list[Group] = []
+    for bundle in found:
+        if len(labels := _labels(bundle)) == 1:
+            # All that wait are of one class, or they would have been matched.
+            if not waiting or _labels(waiting[-1]) == labels:
+                waiting.append(bundle)
+                continue
+            other = waiting.pop()
+            bundle = Group(bundle.examples + other.examples, bundle.keys + other.keys)
+        if pairs := _pairs(bundle.examples, shuffler):
+            groups.append(Group(pairs, bundle.keys))
+    if not groups:
+        raise SteeringError("There is no text of another class to rank against. Give two classes.")
+    shuffler.shuffle(groups)
+    return groups
+
+
+def _labels(bundle: Group) -> set[str]:
+    return {str(each.label).casefold() for each in bundle.examples}
+
+
+def _pairs(examples: list[Example], shuffler: random.Random) -> list[Example]:
+    distinct = {(str(each.label).casefold(), *each.positives): each for each in examples}
+    rows = [replace(distinct[key], label=key[0]) for key in sorted(distinct)]
+    shuffler.shuffle(rows)
+    firsts = {row.label: row for row in rows}
+    pairs = []
+    for row in rows:
+        others = [
+            e for e in firsts.values() if e.label != row.label and e.positives != row.positives
+        ]
+        if others:
+            pairs.append(replace(row, negatives=shuffler.choice(others).positives))
+    return pairs
