@@ -89,6 +89,7 @@ def test_importing_a_vector_and_applying_two_files(steer, tmp_path):
     assert steer("import model v.npy --layer 2 --scale 3 -o v.safetensors")[0] == 0
     searched()[1].save("s.safetensors")
     both = "s.safetensors --with v.safetensors --strength 1 --strength -2 --dtype float32"
+    both += " --model model"
     _, out, _ = steer(f"generate {both} 12: --max-new-tokens 5 --json")
     steerings = [searched()[1], ss.load("v.safetensors")]
     expected = ss.generate(taught(), TOKENIZER, "12:", steerings, [1, -2], max_new_tokens=5)
@@ -157,7 +158,7 @@ def test_help_and_inspect_do_not_import_torch(line, tmp_path):
 
 
 def test_the_demo_fits_the_bundled_examples_and_shows_unseen_prompts(steer, monkeypatch):
-    monkeypatch.setattr("spherical_steering.learning.training.EPOCHS", 1)
+    monkeypatch.setattr("spherical_steering.learning.study.MOST_STEPS", 8)
     make_model(max_position_embeddings=320).save_pretrained("model")
     code, out, _ = steer("demo --model model -o s.safetensors")
     report, examples = ss.load("s.safetensors").report, ss.load_examples(commands.DEMO_EXAMPLES)

@@ -148,8 +148,8 @@ def test_naming_both_sides_leaves_the_rest_out_with_a_warning(load):
         ([{**FULL, "chosen": CHAT}], {}, "ends with a message from 'user'"),
         ([{**FULL, "chosen": [user("X"), assistant("A")]}], {}, "conversations differ"),
         ([{"prompt": "X", **FULL}], {}, "prompt differs"),
-        (labelled("joy", "anger"), {}, "labels 'joy', 'anger'.*positive option"),
-        (labelled(1, 0, -1), {}, "labels '0', '1', '-1'"),
+        (labelled("joy", "anger"), {"classes": ["fear"]}, "no row has the class label 'fear'"),
+        (labelled("joy", "anger"), {"classes": ["joy"], "positive": "joy"}, "either classes"),
         (labelled("joy", "anger"), {"positive": "jyo"}, "'jyo'. Pick from 'joy', 'anger'"),
         (labelled(1, 0), {"positive": "1", "negative": "1"}, "both positive and negative"),
         (labelled(1, ""), {}, "line 2: '' is not a label"),
@@ -159,6 +159,14 @@ def test_naming_both_sides_leaves_the_rest_out_with_a_warning(load):
 def test_mistakes_name_the_file_and_the_cause(load, rows, options, cause):
     with pytest.raises(SteeringError, match=f"^rows.jsonl.*{cause}"):
         load(*rows, **options)
+
+
+def test_labels_that_are_not_two_obvious_sides_are_classes(load):
+    examples = load(*labelled(1, 0, -1.0))
+    assert [(each.label, each.negatives) for each in examples] == [("1", []), ("0", []), ("-1", [])]
+    with pytest.warns(SteeringWarning, match="Rows affected: 2"):
+        examples = load(*labelled("17", "2,17", "3,2", "5"), classes={"Joy": 17, "anger": [2, 3]})
+    assert [each.label for each in examples] == ["joy", "anger"]
 
 
 inner_keys = st.sampled_from(["role", "content", "text", "choices", "labels"])

@@ -1,6 +1,7 @@
 """prototypes and flow on text of three classes."""
 
 import random
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -9,6 +10,8 @@ from torch.testing import assert_close
 
 import spherical_steering as ss
 from spherical_steering.data.classes import class_groups
+from spherical_steering.search.job import Job
+from spherical_steering.search.procedure import make_study
 from tests import formulas
 from tests.methods.fits import steering_of
 from tests.recipes import run_recipe
@@ -124,11 +127,26 @@ def test_no_text_is_in_two_groups_and_each_meets_another_class():
         assert "abc"[int(each.positives[0]) % 3] == each.label != "abc"[int(each.negatives[0]) % 3]
 
 
+def test_a_rare_class_keeps_its_texts_under_the_cap_and_every_class_counts_in_the_damage():
+    sizes = dict.fromkeys(range(45), 60) | {"rare": 12}
+    examples = [
+        ss.Example("", [f"{name} {n}"], label=name) for name in sizes for n in range(sizes[name])
+    ]
+    job = Job(model_of_classes(), TOKENIZER, examples, None, None)
+    study = make_study(job.setting("response", budget=1), groups := job.groups(examples, 0), [])
+    held = sum(each.label == "rare" for group in groups[:64] for each in group.examples)
+    assert sum(each.channel == 45 for each in study.training) == 12 - held
+    assert {each.channel for each in study.neutral.judging} == set(range(46))
+    with pytest.warns(ss.SteeringWarning, match="'0' outnumbers the rest, so 48"):
+        class_groups(examples[:60] + examples[-12:], 0)
+
+
 def test_evaluate_takes_labelled_text_or_pairs_and_a_target():
     steering = fitted_classes()
-    assert (
-        ss.evaluate(model_of_classes(), TOKENIZER, labelled(20, 1), steering).summed.pairs.low > 0
-    )
+    model, texts = model_of_classes(), [replace(each, prompt="") for each in labelled(5, 1)]
+    assert ss.evaluate(model, TOKENIZER, labelled(9, 1), steering, 0.8).summed.pairs.low > 0
+    joy = ss.evaluate(model, TOKENIZER, texts, steering, target="joy")
+    assert (joy.prompts, joy.summed.mc2.gain > 0) == (5, True)
     report = ss.evaluate(model_of_classes(), TOKENIZER, planted(24, 1), steering, target="anger")
     assert report.verdict == "harmful"
 

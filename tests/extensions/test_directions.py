@@ -52,6 +52,9 @@ def test_the_recipes_for_features_and_vectors(tmp_path, monkeypatch):
         expected = formulas.scores(taught(), TOKENIZER, planted(2), names[name])
         scores = ss.score(taught(), TOKENIZER, planted(2), ss.load("s.safetensors"))
         assert flat(scores) == pytest.approx(expected, abs=1e-3)
+    by_module = ss.from_vector(taught(), VECTOR, module="model.layers.1.mlp", alpha=0.1)
+    for steering in (names["imported"], by_module):
+        assert "random" in ss.evaluate(taught(), TOKENIZER, planted(2), steering).controls
     directions = read_control_vector(GGUF).directions
     assert (names["imported"].layers, names["imported"].positions) == ([1, 2, 3], "all")
     assert torch.equal(names["imported"].operators[ss.Site(2)].vector, directions[2])

@@ -202,6 +202,12 @@ def test_the_commands_read_a_column_of_images(tmp_path, monkeypatch, capsys):
     assert [json.loads(capsys.readouterr().out)[0]["steered"]] == expected
 
 
+def test_iti_takes_examples_of_which_only_some_have_an_image():
+    model, processor = make("llava")
+    steering = ss.fit(model, processor, EXAMPLES, method="iti", heads=2, direction="mean")
+    assert steering.report.steered_share > 0
+
+
 def test_one_prompt_with_several_images_is_several_prompts():
     assert (
         len(shuffled_groups([*EXAMPLES, ss.Example("what?", ["a"], ["b"], image=image(0))], 0)) == 4

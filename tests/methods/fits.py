@@ -1,9 +1,12 @@
 """Steerings of every method on tiny models, fitted once and without a verdict."""
 
+import shutil
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
+from safetensors.torch import load_file, save_file
 
 import spherical_steering as ss
 from spherical_steering.data.splits import shuffled_groups
@@ -36,10 +39,22 @@ def steering_of(variant):
     name, _, option = variant.partition(" ")
     options = {"gated": {"gate": True}, "ungated": {"gate": False}, "plain": {"adaptive": False}}
     options |= {"adaptive": {"adaptive": True}}
-    options |= {"rank": {"rank": 2}, "picked": {"sae": SAES / "saelens-standard"}}
+    options |= {"rank": {"rank": 2}}
     model, settings = taught(head_dim=16), options.get(option, {})
     if name == "vector":
         settings = {
             "vector": model.lm_head.weight[TOKENIZER.convert_tokens_to_ids(list("aeiou"))].sum(0)
         }
-    return model, found(model, name, **settings)[0]
+    with TemporaryDirectory() as folder:
+        settings = {"sae": tied_sae(Path(folder))} if name == "sae" else settings
+        return model, found(model, name, **settings)[0]
+
+
+def tied_sae(folder):
+    """As in a trained SAE, and unlike in the random fixtures, a feature writes what it reads."""
+    copy = shutil.copytree(SAES / "saelens-standard", folder / "sae")
+    tensors = load_file(SAES / "saelens-standard" / "sae_weights.safetensors")
+    save_file(
+        tensors | {"W_enc": tensors["W_dec"].T.contiguous()}, copy / "sae_weights.safetensors"
+    )
+    return copy

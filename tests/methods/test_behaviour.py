@@ -13,7 +13,7 @@ from tests.reference import flat, token_ids
 from tests.tiny import EXAMPLES, TOKENIZER, padded, planted, setting_of
 
 VARIANTS = [method.name for method in BUILT_IN if method.name not in ("angular", "subspace", "sae")]
-VARIANTS += ["subspace rank", "sae picked"]
+VARIANTS += ["subspace rank", "sae"]
 VARIANTS += ["angular plain", "angular adaptive", "refined ungated", "spherical ungated"]
 VARIANTS += ["caa gated", "iti gated", "ablation gated"]
 KEEP_THE_NORM = (
@@ -125,10 +125,11 @@ def test_a_negative_strength_is_refused_where_it_means_nothing(pair):
 
 def test_a_trace_shows_which_tokens_moved(pair):
     model, steering = pair
-    inputs = padded(["12345678901234567:"])
+    inputs = padded([each.prompt.zfill(18) for each in planted(16)])
+    torch.manual_seed(0)
     with ss.steer(model, steering, trace=True) as trace:
-        model.generate(**inputs, **GREEDY)
-    moved = torch.stack(list(trace.angle.values())).amax(0)[0].nonzero()[:, 0].tolist()
+        model.generate(**inputs, **GREEDY | {"do_sample": True})
+    moved = torch.stack(list(trace.angle.values())).amax((0, 1)).nonzero()[:, 0].tolist()
     length = inputs.input_ids.shape[1]
     assert moved
     assert set(moved) <= set(formulas.steered_columns(steering.positions, length, length + 4))

@@ -57,6 +57,12 @@ def test_the_winner_is_chosen_without_the_test_prompts():
         ss.compare(untrained(), TOKENIZER, planted(50), test=planted(30))
 
 
+def test_a_cross_fitted_winner_is_judged_only_by_prompts_that_did_not_choose_it():
+    comparison = ss.compare(untrained(), TOKENIZER, planted(12), {"caa": {"layers": 1}})
+    assert (comparison.table.basis, comparison.table.prompts) == ("cross-fitted", 12)
+    assert (comparison.winner.report.basis, comparison.winner.report.prompts) == ("held-out", 3)
+
+
 def test_activations_are_read_once_and_finished_methods_outlast_an_interruption(
     tmp_path, monkeypatch
 ):

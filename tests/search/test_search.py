@@ -171,7 +171,7 @@ def test_the_closed_form_is_kept_where_training_does_no_better(monkeypatch):
 
 
 def test_shuffled_labels_work_at_most_once_in_twenty_seeds():
-    model = untrained()
+    model = make_model(num_hidden_layers=2, max_position_embeddings=24)
     verdicts = Counter(
         ss.fit(
             model, TOKENIZER, planted(100, seed, shuffled=True), seed=seed, budget=0.5

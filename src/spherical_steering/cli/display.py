@@ -107,7 +107,9 @@ def show_comparison(comparison: "Comparison", as_json: bool) -> None:
     if as_json:
         print(json.dumps(table.model_dump() | {"report": report.model_dump()}, indent=2))
         return
-    plain = report.summed.pairs.plain, report.summed.mc1.plain, report.normalised.pairs.plain
+    gain = table.rows[0].gain
+    assert gain is not None
+    plain = gain.summed.pairs.plain, gain.summed.mc1.plain, gain.normalised.pairs.plain
     _table(
         ("Method", "Pairs won", "MC1", "Pairs, per token", "KL", "Fit", "File", "Decoding"),
         [

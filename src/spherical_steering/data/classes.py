@@ -1,6 +1,7 @@
 """Text of several classes, as pairs in which each text is ranked against another class's."""
 
 import random
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,9 +9,10 @@ from dataclasses import replace
 from spherical_steering.data.examples import Example
 from spherical_steering.data.rows import listing
 from spherical_steering.data.splits import Group, bundles
-from spherical_steering.errors import SteeringError
+from spherical_steering.errors import SteeringError, SteeringWarning
 
 FEWEST_IN_CLASS, MOST_CLASSES = 10, 256
+SURPLUS_SHARE = 0.1
 
 
 def has_classes(examples: Sequence[Example]) -> bool:
@@ -32,6 +34,16 @@ def class_names(examples: Sequence[Example]) -> tuple[str, ...]:
     return tuple(sorted(counts))
 
 
+def against_the_rest(examples: Sequence[Example], target: str) -> list[Example]:
+    """Text of the target class as positives, and all other as negatives."""
+    return [
+        each
+        if str(each.label).casefold() == target.casefold()
+        else replace(each, positives=[], negatives=each.positives)
+        for each in examples
+    ]
+
+
 def class_groups(examples: Sequence[Example], seed: int) -> list[Group]:
     """A text is a positive and a negative within one group, so it is on one side of any split."""
     found, shuffler = bundles(examples), random.Random(seed)
@@ -50,8 +62,26 @@ def class_groups(examples: Sequence[Example], seed: int) -> list[Group]:
             groups.append(Group(pairs, bundle.keys))
     if not groups:
         raise SteeringError("There is no text of another class to rank against. Give two classes.")
+    if len(waiting) > SURPLUS_SHARE * len(found):
+        warnings.warn(
+            f"The class {min(_labels(waiting[0]))!r} outnumbers the rest, so {len(waiting)} of its "
+            "texts have none to be ranked against and are left out.",
+            SteeringWarning,
+            stacklevel=2,
+        )
     shuffler.shuffle(groups)
     return groups
+
+
+def in_turns(examples: Sequence[Example]) -> list[Example]:
+    """One of each class, then another of each, so that a cap spares rare classes."""
+    turns: Counter = Counter()
+
+    def turn(example: Example) -> int:
+        turns[example.label] += 1
+        return turns[example.label]
+
+    return sorted(examples, key=turn)
 
 
 def _labels(bundle: Group) -> set[str]:

@@ -37,7 +37,13 @@ class Neutral:
     def dealt(self, channels: int) -> "Neutral":
         """Each class in turn is the target, so that damage is the mean over the classes."""
         parts = (self.training, self.calibration, self.judging)
-        own = ([replace(each, channel=n % channels) for n, each in enumerate(p)] for p in parts)
+        own = (
+            [
+                replace(part[n % len(part)], channel=n % channels)
+                for n in range(max(len(part), channels))
+            ]
+            for part in parts
+        )
         return Neutral(self.source, *own)
 
 

@@ -108,7 +108,7 @@ def _after_shots(
 
 def _shuffled_fits(setting: Setting, trial: Trial) -> list[Operators]:
     """The same recipe, cut short, with the sides of half the prompts swapped."""
-    if trial.method is None:
+    if trial.method is None or any(site.module for site in trial.operators):
         return []
     encoded = setting.renderer.examples(trial.others[:SHUFFLED_EXAMPLES])
     sample, fits = sample_within(encoded, SHUFFLED_TOKENS), []
@@ -132,7 +132,7 @@ def _shuffled_fits(setting: Setting, trial: Trial) -> list[Operators]:
             fits.append(trial.method.refit(study, trial.operators))
         except SteeringError:  # The shuffled classes are identical.
             return []
-    return fits
+    return fits if all(fits) else []
 
 
 def _swapped(example: Encoded) -> Encoded:
@@ -143,7 +143,8 @@ def _swapped(example: Encoded) -> Encoded:
 def _told(setting: Setting, examples: Sequence[Example], instruction: str) -> list[Encoded]:
     told = [
         replace(
-            each, prompt=_instructed(each.prompt, instruction.replace("{target}", each.label or ""))
+            each,
+            prompt=_instructed(each.prompt, instruction.replace("{target}", str(each.label or ""))),
         )
         for each in examples
     ]

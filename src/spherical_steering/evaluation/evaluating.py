@@ -5,18 +5,19 @@ from typing import Any, get_args
 
 import torch
 
-from spherical_steering.data.classes import class_groups, has_classes
+from spherical_steering.data.classes import against_the_rest, class_groups, has_classes
 from spherical_steering.data.examples import Example, Prompt, check_examples
 from spherical_steering.data.splits import Group, members, seen_share, shuffled_groups
-from spherical_steering.errors import SteeringError
+from spherical_steering.errors import SteeringError, check_number
 from spherical_steering.evaluation.findings import gather_findings
 from spherical_steering.evaluation.interplay import measure_behaviour
 from spherical_steering.evaluation.setting import Judge, Setting, Trial
 from spherical_steering.evaluation.verdict import draw_verdict
 from spherical_steering.geometry.operator import Operators
-from spherical_steering.learning.budget import DEFAULT_BUDGET
+from spherical_steering.learning.budget import DEFAULT_BUDGET, scaled
 from spherical_steering.methods.method import Method
 from spherical_steering.methods.registry import refitter
+from spherical_steering.models.schedule import checked_strengths
 from spherical_steering.steering.applying import checked_renderer, checked_structure, required
 from spherical_steering.steering.composition import (
     Steerings,
@@ -67,20 +68,27 @@ def evaluate(
         "seed": seed,
     }
     options |= {"instruction": instruction, "judge": judge, "examples": sets[0]}
-    by_class = isinstance(steering, Steering) and steering.needs_target and target is None
-    if isinstance(steering, Steering) and target is None and strength == 1:
+    if isinstance(steering, Steering) and target is None:
+        by_class = steering.needs_target
         if by_class and not has_classes(sets[0]):
             raise SteeringError("This steering has classes. Give labelled text, or name a target.")
-        renderer.classes = steering.classes if by_class else ()
-        renderer.examples(sets[0])  # So that a bad example is named before any work starts.
-        setting = Setting.checked(structure, renderer, steering.positions, **options)
-        groups = (class_groups if by_class else shuffled_groups)(sets[0], setting.seed)
-        return _judged(setting, groups, steerings, steering.operators, _method(steering))
+        if by_class or checked_strengths(strength) == (1,):
+            size = check_number("The strength", strength, above=0) if by_class else 1
+            renderer.classes = steering.classes if by_class else ()
+            renderer.examples(sets[0])  # So that a bad example is named before any work starts.
+            setting = Setting.checked(structure, renderer, steering.positions, **options)
+            groups = (class_groups if by_class else shuffled_groups)(sets[0], setting.seed)
+            own = steering.operators if size == 1 else scaled(steering.operators, size)
+            return _judged(setting, groups, steerings, own, _method(steering))
 
     together = composed(steering, strength, None, target)
     operators = together.fixed()
-    for each in sets:
+    for index, (each, name) in enumerate(zip(sets, together.targets, strict=False)):
         renderer.examples(each)
+        if name is not None and has_classes(each):
+            sets[index] = against_the_rest(each, name)
+    if isinstance(instruction, str):
+        options["instruction"] = instruction.replace("{target}", together.targets[0] or "")
     setting = Setting.checked(structure, renderer, together.schedule.positions, **options)
     grouped = [shuffled_groups(each, setting.seed) for each in sets]
     reports = [_judged(setting, groups, steerings, operators, None) for groups in grouped]

@@ -37,7 +37,7 @@ from spherical_steering.learning.objective import (
 )
 from spherical_steering.learning.profile import Profile
 from spherical_steering.learning.rehearsal import Bench, Rehearsal
-from spherical_steering.models.positions import Positions
+from spherical_steering.models.positions import Positions, channels
 from spherical_steering.models.structure import Structure
 
 T = TypeVar("T")
@@ -239,7 +239,8 @@ class Study:
 
     def within_budget(self, operators: Operators, grow: bool) -> Operators:
         """Scaled by their exact damage on text that training never saw."""
-        passages, bench = self.neutral.calibration[:CALIBRATION_PASSAGES], self.bench
+        count = max(CALIBRATION_PASSAGES, len(channels(self.bench.positions)))
+        passages, bench = self.neutral.calibration[:count], self.bench
 
         def divergence(trying: Operators) -> float:
             return measure_damage(bench.runner, passages, trying, bench.positions)[0].kl

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spherical_steering.data.images import picture_of
 from spherical_steering.data.rendering import Encoded
 from spherical_steering.geometry.linear import Addition
 from spherical_steering.geometry.site import Site
@@ -85,7 +86,9 @@ def _going_on(study: Study, sites: list[Site]) -> Tensor:
     shared = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
     context, longer = study.structure.context, []
     for each, other in zip(examples, [*examples[1:], examples[0]], strict=True):
-        tail = other.prompt[min(shared, len(other.prompt) - 1) :][-SPREAD_PROMPT_TOKENS:]
+        picture = picture_of(other.prompt)
+        start = max(shared, np.flatnonzero(picture.is_image)[-1] + 2) if picture else shared
+        tail = other.prompt[min(start, len(other.prompt) - 1) :][-SPREAD_PROMPT_TOKENS:]
         room = context and context - len(each.prompt)
         answers = [np.concatenate([each.answers[i], tail])[:room] for i in (0, each.positives)]
         longer.append(Encoded(each.prompt, answers, positives=1))

@@ -87,6 +87,8 @@ def compared_methods(names: Any, gate: bool | None) -> list[Method]:
     for name in names:
         takes_gate = "gate" in known[check_choice("method", name, known)].settings()
         own = (names[name] if isinstance(names, Mapping) else None) or {}
+        if not isinstance(own, Mapping):
+            raise SteeringError(f"The settings of {name!r} are {own!r:.60}. Give them as a dict.")
         methods[name] = configured(name, {"gate": gate if takes_gate else None, **own})
     return list(methods.values())
 

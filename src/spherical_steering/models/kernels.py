@@ -9,6 +9,8 @@ from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
 PRODUCT_ATTENTION = "spherical_steering_products"
+# A call to oneDNN takes tens of microseconds to start, which a small product does not win back.
+SMALLEST_FOR_ONEDNN = 2**14
 
 
 def suits_onednn(module: nn.Module) -> bool:
@@ -17,6 +19,7 @@ def suits_onednn(module: nn.Module) -> bool:
         type(module) in (nn.Linear, Conv1D)
         and type(module.weight) is nn.Parameter
         and module.weight.is_cpu
+        and module.weight.numel() >= SMALLEST_FOR_ONEDNN
         and module.weight.dtype == torch.float32
         and torch.backends.mkl.is_available()
         and torch.backends.mkldnn.is_available()

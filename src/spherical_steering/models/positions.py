@@ -1,6 +1,6 @@
 """Which of a sequence's tokens are steered."""
 
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple
 
 from spherical_steering.errors import check_choice
 
@@ -50,4 +50,5 @@ def channels(where: Where) -> tuple[Positions, ...]:
 
 
 def checked_positions(positions: Any) -> Positions:
-    return check_choice("positions", positions, get_args(Positions))
+    """The rest belong to the methods that have them."""
+    return check_choice("positions", positions, ("response", "all", "newest", "text", "image"))

@@ -22,7 +22,8 @@ Visit = Callable[[Tensor], Tensor]
 
 def interception(structure: Structure, site: Site, visit: Visit) -> tuple[nn.Module, str, Callable]:
     """The arguments for `patch` that pass the site's hidden states through `visit`."""
-    around = _on_input if site.kind in INPUTS else _on_output
+    around: Callable = _on_input if site.kind in INPUTS else _on_output
+    around = partial(_on_named, site.module) if site.module else around
     return locate(structure, site), "forward", partial(around, visit)
 
 
@@ -107,6 +108,11 @@ def _child(parent: nn.Module | None, *names: str) -> nn.Module | None:
 def _on_output(visit: Visit, forward: Callable, *args: Any, **kwargs: Any) -> Any:
     output = forward(*args, **kwargs)
     return with_hidden(output, visit(hidden_of(output)))
+
+
+def _on_named(name: str, visit: Visit, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    output = forward(*args, **kwargs)
+    return with_hidden(output, visit(hidden_of(output, name)))
 
 
 def _on_input(visit: Visit, forward: Callable, *args: Any, **kwargs: Any) -> Any:

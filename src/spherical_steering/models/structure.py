@@ -115,14 +115,14 @@ def _device_of(module: nn.Module) -> torch.device:
     return next(module.parameters()).device
 
 
-def hidden_of(output: Any) -> Tensor:
-    """The hidden states in what a block returned."""
+def hidden_of(output: Any, module: str | None = None) -> Tensor:
+    """The hidden states in what a block, or the named module, returned."""
     hidden = output[0] if isinstance(output, tuple | list) else output
     if not isinstance(hidden, Tensor) or hidden.ndim != 3:
         shape = tuple(hidden.shape) if isinstance(hidden, Tensor) else type(hidden).__name__
         raise SteeringError(
-            f"This model's blocks return {shape}, not one [batch, tokens, width] stream, "
-            "so it cannot be steered. Use another architecture."
+            f"{module or 'Each block of this model'} returns {shape}, not one [batch, tokens, "
+            "width] stream, so it cannot be steered. Use another."
         )
     return hidden
 

@@ -101,12 +101,12 @@ def compare(
     winner = min(finished, key=lambda name: finished[name][0].selection_error)
 
     announce(f"Judging {winner}")
-    trials = [
-        Trial(each.operators, as_searched(each.search), groups, members(seen))
-        for each, (seen, groups) in zip(finished[winner], parts, strict=True)
-    ]
-    findings = gather_findings(setting.at(origins[winner].positions), trials, basis)
-    report = draw_verdict(findings, finished[winner][0].search)
+    # The first split's search chose the winner, and it saw the prompts that the others hold out.
+    first, (seen, unseen) = finished[winner][0], parts[0]
+    trial = Trial(first.operators, as_searched(first.search), unseen, members(seen))
+    own_basis: Basis = "seen" if basis == "seen" else "held-out"
+    findings = gather_findings(setting.at(origins[winner].positions), [trial], own_basis)
+    report = draw_verdict(findings, first.search)
     tables = {name: np.concatenate([e.metrics for e in own]) for name, own in finished.items()}
     plain = np.concatenate([_metrics(setting, each) for each in held_out])
     keys = [key for _, groups in parts for key, _ in keyed_members(groups)]
@@ -122,7 +122,7 @@ def compare(
     table = Table(
         model=job.identity.name,
         basis=basis,
-        prompts=report.prompts,
+        prompts=len(set(keys)),
         budget=setting.budget,
         shared_seconds=sum(each.shared_seconds for own in finished.values() for each in own),
         prompting=prompting and Row(method=prompting[0], gain=gain(prompting[1])),

@@ -124,7 +124,7 @@ def positions_for(method: Method, given: str | None) -> Positions:
         raise SteeringError(
             f"The method {method.name!r} steers positions of its own ({own}). Leave positions out."
         )
-    return checked_positions(own or given or "response")
+    return own or checked_positions(given or "response")
 
 
 def splits(groups: list[Group]) -> tuple[Basis, list[Split]]:

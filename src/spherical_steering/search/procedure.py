@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from spherical_steering.data.classes import in_turns
 from spherical_steering.data.content import with_content
 from spherical_steering.data.rendering import Encoded
 from spherical_steering.data.splits import Group, members
@@ -75,12 +76,13 @@ def _selected(groups: Sequence[Group]) -> int:
 
 
 def _encoded(setting: Setting, groups: Sequence[Group]) -> list[Encoded]:
+    examples = members(groups)
     capped = [
         replace(
             each,
             positives=each.positives[:ANSWERS_A_SIDE],
             negatives=each.negatives[:ANSWERS_A_SIDE],
         )
-        for each in members(groups)[: TRAINING[0]]
+        for each in (in_turns(examples) if setting.renderer.classes else examples)[: TRAINING[0]]
     ]
     return with_content(setting.renderer.examples(capped))

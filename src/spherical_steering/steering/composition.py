@@ -45,6 +45,15 @@ class Composition:
     def digest(self) -> str:
         return " ".join(each.digest for each in self.steerings)
 
+    @property
+    def targets(self) -> list[str | None]:
+        """Each steering's class in the first row, where it has classes."""
+        row = np.array(self.schedule.strengths[0])
+        return [
+            each.classes[row[part].argmax()] if each.classes else None
+            for each, part in zip(self.steerings, self.channels, strict=True)
+        ]
+
     def fixed(self, only: int | None = None) -> Operators:
         """Operators that hold their strengths themselves: those of every steering, or of one."""
         if len(self.schedule.strengths) > 1:
@@ -149,7 +158,7 @@ def _class_number(steering: Steering, name: Any) -> int:
 
 
 def _positions(steering: Steering, given: str | None) -> Positions:
-    where = checked_positions(given or steering.positions)
+    where = steering.positions if given in (None, steering.positions) else checked_positions(given)
     if steering.origin.own_positions and where != steering.positions:
         message = f"The method {steering.method!r} keeps its own positions ({steering.positions})."
         warnings.warn(message, SteeringWarning, stacklevel=2)

@@ -51,6 +51,11 @@ def identify_any(model: Any, width: int) -> ModelIdentity:
 
 
 def check_same_model(first: ModelIdentity, other: ModelIdentity) -> None:
+    if first.has_tokens != other.has_tokens:
+        raise SteeringError(
+            "One of these steerings is for a language model's decoder and another for a module "
+            "outside one, so they cannot be applied together."
+        )
     if not first.has_tokens:  # Its width is that of one module.
         other = other.model_copy(update={"width": first.width})
     try:
