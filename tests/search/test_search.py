@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import spherical_steering as ss
+from spherical_steering.data.classes import class_groups
 from spherical_steering.data.content import with_content
 from spherical_steering.data.splits import shuffled_groups
 from spherical_steering.learning import course, training
@@ -291,6 +292,15 @@ def test_labelled_text_behind_one_shared_prompt_is_split_by_its_text():
         ss.Example("Say:", *([[f"yes {n}"]] if n % 2 else [[], [f"no {n}"]])) for n in range(60)
     ]
     assert [len(group.examples[0].answers) for group in shuffled_groups(rows, 0)] == [2] * 30
+
+
+def test_unpaired_texts_are_matched_by_length():
+    rows = [ss.Example("", ["y" * n], label="yes") for n in range(1, 30)]
+    others = [ss.Example("", ["n" * n], label="no") for n in range(1, 30)]
+    sides = [replace(each, positives=[], negatives=each.positives) for each in others]
+    for groups in (shuffled_groups(rows + sides, 0), class_groups(rows + others, 0)):
+        assert len(groups) == 29
+        assert all(len(set(map(len, group.examples[0].answers))) == 1 for group in groups)
 
 
 def test_prompts_with_one_side_are_left_out_with_a_warning():

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from spherical_steering.data.examples import Example
 from spherical_steering.data.rows import listing
-from spherical_steering.data.splits import Group, bundles
+from spherical_steering.data.splits import Group, bundles, by_length
 from spherical_steering.errors import SteeringError, SteeringWarning
 
 FEWEST_IN_CLASS, MOST_CLASSES = 10, 256
@@ -50,7 +50,7 @@ def class_groups(examples: Sequence[Example], seed: int) -> list[Group]:
     shuffler.shuffle(found)
     groups = []
     waiting: list[Group] = []
-    for bundle in found:
+    for bundle in by_length(found):
         if len(labels := _labels(bundle)) == 1:
             # All that wait are of one class, or they would have been matched.
             if not waiting or _labels(waiting[-1]) == labels:

@@ -64,6 +64,11 @@ def shuffled_groups(examples: Sequence[Example], seed: int) -> list[Group]:
     return groups
 
 
+def by_length(groups: Sequence[Group]) -> list[Group]:
+    """Unrelated texts are matched by length, which would otherwise decide nearly every pair."""
+    return sorted(groups, key=lambda group: len(group.examples[0].answers[0]))
+
+
 def keyed_members(groups: Sequence[Group]) -> list[tuple[str, Example]]:
     """One example of each group, then a second of each, so that any start has the most prompts."""
     rows = [[(group.keys[0], example) for example in group.examples] for group in groups]
@@ -130,10 +135,18 @@ def bundles(examples: Sequence[Example]) -> list[Group]:
 
 def _matched(texts: list[Group]) -> list[Group]:
     """Unpaired text has no answers to rank, so the larger class is dealt out among the smaller."""
+    texts = by_length(texts)
     wanted = [group for group in texts if group.examples[0].positives]
     unwanted = [group for group in texts if group.examples[0].negatives]
     count = min(len(wanted), len(unwanted))
-    hands = [wanted[index::count] + unwanted[index::count] for index in range(count)]
+    hands = [
+        [
+            each
+            for side in (wanted, unwanted)
+            for each in side[n * len(side) // count : (n + 1) * len(side) // count]
+        ]
+        for n in range(count)
+    ]
     return [
         Group([_joined(members(hand))], [key for group in hand for key in group.keys])
         for hand in hands

@@ -1,6 +1,8 @@
 """Has the model write, plain and steered, since better ranking can come with worse text."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle
 from statistics import median_low
 from typing import Any, NamedTuple
 
@@ -21,6 +23,14 @@ from spherical_steering.steering.report import Fault, Sample, Text
 SHORT_PROMPTS, SHORT_TOKENS = 40, 32
 LONG_PROMPTS, LONG_TOKENS = 8, 128
 SAMPLES, SAMPLE_PROMPT_CHARACTERS = 6, 300
+# Labelled text has no prompts, and a chat model that is asked nothing only introduces itself.
+OPENERS = (
+    "Tell me about your day.",
+    "Write a short comment on something that you read.",
+    "What is on your mind?",
+    "Write a message to a friend.",
+    "Describe something that happened last week.",
+)
 GREEDY = {"do_sample": False, "num_beams": 1}
 SAMPLED = {"do_sample": True, "num_beams": 1, "temperature": 0.7, "top_k": 50, "top_p": 1.0}
 
@@ -72,6 +82,11 @@ def _write(
     tokens: int,
     decoding: dict[str, Any],
 ) -> Written:
+    if setting.renderer.template == "chat":
+        examples = [
+            each if each.prompt or each.image else replace(each, prompt=opener)
+            for each, opener in zip(examples, cycle(OPENERS), strict=False)
+        ]
     encoded = setting.renderer.examples(examples)
     prompts = [each.prompt for each in encoded]
     # A prompt that nearly fills the context must not cut every other answer short.
