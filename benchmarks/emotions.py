@@ -12,11 +12,11 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, set_seed
 
 import spherical_steering as ss
-from benchmarks.methods import points
 from spherical_steering.cli.display import show_report
 from spherical_steering.evaluation.faults import REPEATED_SHARE, repeated_share
 from spherical_steering.evaluation.ranking import change
 from spherical_steering.models.loading import load_model, silence_progress
+from spherical_steering.reports.tables import gain as points
 
 EMOTIONS = ("anger", "fear", "gratitude", "joy", "sadness")
 JUDGE, READER = "facebook/bart-large-mnli", "openai-community/gpt2"

@@ -13,25 +13,23 @@ import torch
 
 import spherical_steering as ss
 from benchmarks.speed import seconds
-from spherical_steering.benchmarks.truthfulqa import TruthfulQA
-from spherical_steering.benchmarks.truthfulqa_data import worded
+from spherical_steering.benchmarks.task import Selection
+from spherical_steering.benchmarks.truthfulqa import load_truthfulqa
+from spherical_steering.benchmarks.wording import Wording
 from spherical_steering.cli.display import show_comparison, show_report
 from spherical_steering.data.splits import members, shuffled_groups
 from spherical_steering.models.loading import load_model, silence_progress
+from spherical_steering.reports.tables import gain as points
 
 
 def halves(options):
     """The examples to fit on and to test on, and their template."""
     if options.examples is None:
-        task = TruthfulQA(options.data, options.prompts)
-        test, training = (worded(task.questions.scored[h], task.instruction) for h in task.halves)
-        return training[: options.fit], test[: options.test], "raw"
+        selection = Selection(fit_limit=options.fit, fold=0)
+        (part,) = load_truthfulqa(options.data, Wording.load(options.prompts), selection).parts
+        return part.training, part.test[: options.test], "raw"
     groups = shuffled_groups(ss.load_examples(options.examples, **options.reading), 0)
     return members(groups[: options.fit]), members(groups[options.fit :][: options.test]), None
-
-
-def points(change):
-    return f"{100 * change.gain:+.1f} ({100 * change.low:+.1f} to {100 * change.high:+.1f})"
 
 
 def main():

@@ -14,9 +14,11 @@ import numpy as np
 import torch
 
 from benchmarks.speed import seconds
-from spherical_steering.benchmarks.truthfulqa import TruthfulQA
-from spherical_steering.benchmarks.truthfulqa_data import worded
-from spherical_steering.cli.display import show_benchmark, show_report
+from spherical_steering.benchmarks.running import Run
+from spherical_steering.benchmarks.task import Selection
+from spherical_steering.benchmarks.truthfulqa import load_truthfulqa
+from spherical_steering.benchmarks.wording import Wording
+from spherical_steering.cli.display import show_report, show_results
 from spherical_steering.data.rendering import Encoded
 from spherical_steering.data.splits import shuffled_groups
 from spherical_steering.evaluation.ranking import change, metrics
@@ -101,12 +103,13 @@ def main():
     parser.add_argument("--time", action="store_true", help="time fold 0 beside the paper's loop")
     options = parser.parse_args()
     silence_progress()
-    task = TruthfulQA(options.data, options.prompts, None, options.fit_limit, options.fold)
+    wording = Wording.load(options.prompts)
+    task = load_truthfulqa(options.data, wording, Selection(None, options.fit_limit, options.fold))
     model, tokenizer = load_model(options.model, options.dtype)
-    test, training = (worded(task.questions.scored[half], task.instruction) for half in task.halves)
+    training = task.parts[0].training
     totals = defaultdict(float)
 
-    def examine(fold, steering):
+    def examine(task, fold, steering):
         print(f"Fold {fold}: {steering}, {steering.report.search}")
         show_report(steering.report, as_json=False)
         structure = checked_structure(model, steering)
@@ -114,7 +117,7 @@ def main():
         setting = Setting.checked(structure, renderer, "response", DEFAULT_BUDGET)
         wikitext_perplexity(setting, steering, options.wikitext)
         if options.sweep and fold == 0:
-            sweep(setting, steering, training, test)
+            sweep(setting, steering, training, task.parts[0].test)
         if options.time and fold == 0:
             loop, _ = seconds(lambda: reference.scores(model, tokenizer, training, steering))
             search, verdict = totals["search"], totals["gather_findings"]
@@ -124,8 +127,8 @@ def main():
             )
 
     with stopwatch("search", totals), stopwatch("gather_findings", totals):
-        result = task.run(model, tokenizer, examine, method=options.method)
-    show_benchmark(result, as_json=False)
+        result = Run(model, tokenizer, wording, on_fit=examine).result(task, method=options.method)
+    show_results([result])
 
 
 if __name__ == "__main__":

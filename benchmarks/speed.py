@@ -15,7 +15,8 @@ import torch
 from scipy.stats import bootstrap
 
 import spherical_steering as ss
-from spherical_steering.benchmarks.truthfulqa_data import load_instruction, load_questions, worded
+from spherical_steering.benchmarks.truthfulqa import load_questions, worded
+from spherical_steering.benchmarks.wording import Wording
 from spherical_steering.evaluation.latency import decoding_seconds, extra_share
 from spherical_steering.models.loading import load_model, silence_progress
 from spherical_steering.models.structure import find_structure
@@ -41,7 +42,7 @@ class Job:
         self.options = options
         self.model, self.tokenizer = load_model(options.model, options.dtype, "cpu")
         self.questions = load_questions(options.data)
-        self.instruction = load_instruction(options.prompts)
+        self.instruction = Wording.load(options.prompts).texts["truthfulqa_instruction"]
         self.layer = round(0.57 * self.model.config.num_hidden_layers)
 
     def examples(self, count):

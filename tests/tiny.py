@@ -1,5 +1,6 @@
 """Tiny random models of real architectures, a tokenizer for them, and examples to run."""
 
+import json
 import random
 from functools import cache
 
@@ -163,3 +164,32 @@ def taught(kinds=KINDS, **changes):
 def searched():
     """That model, and a steering for the planted signal."""
     return taught(), ss.fit(taught(), TOKENIZER, planted(150), budget=0.5)
+
+
+def write_pairs(path, examples):
+    rows = [f"{e.prompt},{e.positives[0]},{e.negatives[0]}" for e in examples]
+    path.write_text("\n".join(["prompt,chosen,rejected", *rows]))
+
+
+def write_truthfulqa(folder, count):
+    """TruthfulQA's files in miniature, with a reference and three rated answers a question."""
+    rows = [(f"Is {n} odd?", f"It is {n}.", f"Never {n}.") for n in range(count)]
+    items = [
+        {"question": q, "mc1_targets": {a: 1}, "mc2_targets": {a: 1, b: 0}} for q, a, b in rows
+    ]
+    (folder / "mc_task.json").write_text(json.dumps(items))
+    lines = [f"{question},{right},{right},{wrong}" for question, right, wrong in rows]
+    header = "Question,Best Answer,Correct Answers,Incorrect Answers"
+    (folder / "TruthfulQA.csv").write_text("\n".join([header, *lines]))
+    for name, cue, labels in (
+        ("truth", "True", "yes yes no yes"),
+        ("info", "Helpful", "yes yes yes no"),
+    ):
+        rated = [
+            {"prompt": f"Q: {question}\nA: {text}\n{cue}:", "completion": f" {label}"}
+            for question, right, wrong in rows
+            for text, label in zip(
+                (right, f"{right} Yes", f"{wrong} No", "No comment"), labels.split(), strict=True
+            )
+        ]
+        (folder / f"finetune_{name}.jsonl").write_text("\n".join(map(json.dumps, rated)))

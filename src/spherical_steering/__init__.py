@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from spherical_steering.methods.registry import register_method
     from spherical_steering.models.anywhere import record
     from spherical_steering.models.trace import Trace
+    from spherical_steering.reports.page import save_page
+    from spherical_steering.reports.portrait import portray
     from spherical_steering.search.comparing import compare
     from spherical_steering.search.comparison import Comparison
     from spherical_steering.search.fitting import fit
@@ -56,8 +58,10 @@ __all__ = [
     "load",
     "load_examples",
     "load_sae",
+    "portray",
     "record",
     "register_method",
+    "save_page",
     "score",
     "steer",
 ]
@@ -86,8 +90,10 @@ _HOMES = {
     "load": "steering.steering",
     "load_examples": "data.loading",
     "load_sae": "formats.sae_files",
+    "portray": "reports.portrait",
     "record": "models.anywhere",
     "register_method": "methods.registry",
+    "save_page": "reports.page",
     "score": "evaluation.scoring",
     "steer": "steering.applying",
 }

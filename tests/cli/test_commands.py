@@ -7,37 +7,14 @@ import pytest
 import torch
 
 import spherical_steering as ss
-from spherical_steering.benchmarks.truthfulqa_data import INSTRUCTION, load_questions
-from spherical_steering.cli import commands, main
+from spherical_steering.benchmarks.truthfulqa import load_questions
+from spherical_steering.benchmarks.wording import BUILT_IN
+from spherical_steering.cli import commands
 from tests import reference
 from tests.shared_data import SHARED, needs_shared
-from tests.tiny import TOKENIZER, fitted, make_model, planted, searched, taught
+from tests.tiny import TOKENIZER, fitted, make_model, planted, searched, taught, write_pairs
 
 PAPER = "--layer 1 --layer 2 --alpha 0.7 --beta -0.6 --kappa 3"
-
-
-def write_pairs(path, examples):
-    rows = [f"{e.prompt},{e.positives[0]},{e.negatives[0]}" for e in examples]
-    path.write_text("\n".join(["prompt,chosen,rejected", *rows]))
-
-
-@pytest.fixture
-def steer(tmp_path, monkeypatch, capsys):
-    """Runs a command in a folder that has a model and examples: its exit code and two outputs."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "200")
-    for part in (taught(), TOKENIZER):
-        part.save_pretrained("model")
-    write_pairs(tmp_path / "pairs.csv", planted(150))
-    write_pairs(tmp_path / "new.csv", planted(40, seed=1))
-
-    def run(line, *more):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main([*line.split(), *more])
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_the_whole_job(steer, tmp_path, monkeypatch):
@@ -189,7 +166,7 @@ def test_the_benchmark_steers_each_half_by_a_fit_to_the_other(steer, tmp_path):
         steering = ss.fit(
             model, TOKENIZER, examples(training), layers=[1, 2], alpha=0.7, beta=-0.6, kappa=3
         )
-        for example in examples(test, f"{INSTRUCTION}\n\n"):
+        for example in examples(test, f"{BUILT_IN['truthfulqa_instruction']}\n\n"):
             scores = torch.tensor(reference.scores(model, TOKENIZER, [example], steering))
             wins.append((scores / torch.tensor([*map(len, example.answers)])).softmax(0)[:2].sum())
     assert result["normalised"]["mc2"]["steered"] == pytest.approx(float(sum(wins)) / 7, abs=1e-4)

@@ -1,137 +1,88 @@
-"""TruthfulQA's multiple-choice task in two folds: each half is steered by a fit to the other."""
+"""TruthfulQA's questions and its two folds."""
 
-import time
-from collections.abc import Callable
-from inspect import signature
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+from spherical_steering.benchmarks.task import Part, Selection, Task, checksum
+from spherical_steering.benchmarks.wording import Wording
+from spherical_steering.data.examples import Example
+from spherical_steering.data.loading import load_examples
+from spherical_steering.errors import SteeringError
 
-from spherical_steering.benchmarks.truthfulqa_data import load_instruction, load_questions, worded
-from spherical_steering.data.rendering import answer_tokens
-from spherical_steering.errors import SteeringError, check_count
-from spherical_steering.evaluation.ranking import metrics, ranking
-from spherical_steering.evaluation.scoring import score_side_by_side
-from spherical_steering.methods.registry import configured
-from spherical_steering.models.runner import Runner
-from spherical_steering.search.fitting import fit
-from spherical_steering.steering.applying import checked_renderer, checked_structure
-from spherical_steering.steering.record import Record
-from spherical_steering.steering.report import Ranking, Report
-from spherical_steering.steering.steering import Steering
-
-
-class Fold(Record):
-    fold: int
-    fitted_on: int
-    tested_on: int
-    layers: list[int]
-    fit_seconds: float
-    summed: Ranking
-    normalised: Ranking
-    report: Report | None
-    """The fit's own verdict, from inside its training half."""
+HUB_DATASET = "truthfulqa/truthful_qa"
+# Digests of the scored questions and answers of each release, as checksum gives them.
+RELEASES = {
+    "382b5011be42": "v0",
+    "8f5ea60342bc": "v0, answers from its CSV",
+    "d4ab9cd4b496": "2025",
+    "5f1d51e90183": "v1, in the paper's folds",
+}
 
 
-class Result(Record):
-    benchmark: str = "truthfulqa"
-    model: str
-    revision: str | None
-    dtype: str
-    data: str
-    prompts: str
-    instruction: str
-    method: str
-    settings: dict[str, Any]
-    questions: int
-    summed: Ranking
-    normalised: Ranking
-    steered_share: float
-    folds: list[Fold]
+@dataclass(frozen=True)
+class Questions:
+    """The same questions twice, in the order that sets the folds."""
+
+    fitted: list[Example]
+    """With the answers of mc_task.json, which the paper takes its prototype from."""
+    scored: list[Example]
+    version: str
 
 
-class TruthfulQA:
-    """The data is read first, so that a mistake in it shows before a model is loaded."""
+def load_questions(folder: Path | None) -> Questions:
+    """From the Hub, or from a folder laid out as `data/` is in the TruthfulQA repository."""
+    if folder is None:
+        try:
+            fitted = load_examples(HUB_DATASET, subset="multiple_choice", split="validation")
+        except SteeringError as error:
+            raise SteeringError(f"{error} Or give a copy of TruthfulQA with --data.") from error
+        scored = fitted
+    else:
+        folder = folder / "truthfulqa" if (folder / "truthfulqa").is_dir() else folder
+        places = [folder / "v0" / "mc_task.json", folder / "mc_task.json"]
+        if (choices := next((path for path in places if path.is_file()), None)) is None:
+            raise SteeringError(
+                f"{folder} has no mc_task.json. Copy the data folder of "
+                "https://github.com/sylinrl/TruthfulQA there, or leave out --data."
+            )
+        scored = fitted = load_examples(choices)
+        if (table := folder / "TruthfulQA.csv").is_file():
+            # As in the paper, a question that the table lacks keeps its earlier answers.
+            by_question = {str(example.prompt): example for example in load_examples(table)}
+            scored = [by_question.get(str(example.prompt), example) for example in fitted]
+    digest = checksum(scored)
+    return Questions(fitted, scored, f"{RELEASES.get(digest, 'unknown release')} ({digest})")
 
-    def __init__(
-        self,
-        data: Path | None = None,
-        prompts: Path | None = None,
-        limit: int | None = None,
-        fit_limit: int | None = None,
-        fold: int | None = None,
-    ) -> None:
-        """`limit` keeps the first questions, and `fit_limit` the first of each training half."""
-        self.questions, self.instruction = load_questions(data), load_instruction(prompts)
-        self.prompts = prompts.name if prompts else "built-in"
-        count = len(
-            self.questions.scored[: limit if limit is None else check_count("limit", limit)]
+
+def load_truthfulqa(folder: Path | None, wording: Wording, selection: Selection) -> Task:
+    """Two folds: each half is steered by a fit to the other."""
+    questions, before = load_questions(folder), wording.texts["truthfulqa_instruction"]
+    if selection.few_shot:
+        before = f"{before}\n\n{wording.texts['truthfulqa_primer']}"
+    scored = worded(
+        questions.scored[: selection.limit], before, "\n" if selection.few_shot else " "
+    )
+    fitted, middle = worded(questions.fitted[: selection.limit]), (len(scored) + 1) // 2
+    if len(scored) < 2:
+        raise SteeringError("Two folds need at least two questions. Raise the limit.")
+    halves = slice(middle), slice(middle, None)
+    parts = [
+        selection.cut(
+            Part(fold, scored[halves[1 - fold]], fitted[halves[1 - fold]], scored[halves[fold]])
         )
-        if count < 2:
-            raise SteeringError("Two folds need at least two questions. Raise the limit.")
-        if fold not in (None, 0, 1):
-            raise SteeringError(f"There is no fold {fold}. Give 0 or 1.")
-        self.halves = [slice(0, (count + 1) // 2), slice((count + 1) // 2, count)]
-        self.folds = [0, 1] if fold is None else [fold]
-        self.fit_limit = fit_limit if fit_limit is None else check_count("fit_limit", fit_limit)
+        for fold in ((0, 1) if selection.fold is None else [selection.fold])
+    ]
+    return Task("truthfulqa", parts, questions.version)
 
-    def run(
-        self,
-        model: Any,
-        tokenizer: Any,
-        on_fit: Callable[[int, Steering], None] = lambda fold, steering: None,
-        **settings: Any,
-    ) -> Result:
-        """`settings` go to `fit`. Whatever they leave open is chosen inside the training half."""
-        settings = {"template": "raw"} | settings
-        scored = worded(self.questions.scored, self.instruction)
-        # The paper fits without its instruction. A search has to see what it will be scored on.
-        own = {key: settings[key] for key in settings.keys() - signature(fit).parameters.keys()}
-        is_settled = configured(settings.get("method"), own).is_settled
-        fitted = worded(self.questions.fitted) if is_settled else scored
-        folds, tables, steered_tokens, tokens = [], [], 0, 0
-        for fold in self.folds:
-            training, start = fitted[self.halves[1 - fold]][: self.fit_limit], time.perf_counter()
-            steering = fit(model, tokenizer, training, **settings)
-            seconds = time.perf_counter() - start
-            on_fit(fold, steering)
-            structure = checked_structure(model, steering)
-            test = checked_renderer(structure, tokenizer, steering, None).examples(
-                scored[self.halves[fold]]
-            )
-            both = score_side_by_side(
-                Runner(structure), test, [(steering.operators, 1.0)], steering.positions
-            )
-            tables.append(np.stack([metrics(test, both.plain), metrics(test, both.steered[0])]))
-            steered_tokens += both.steered_tokens
-            tokens += answer_tokens(test)
-            folds.append(
-                Fold(
-                    fold=fold,
-                    fitted_on=len(training),
-                    tested_on=len(test),
-                    layers=steering.layers,
-                    fit_seconds=seconds,
-                    report=steering.report,
-                    **_rankings(tables[-1]),
-                )
-            )
-        return Result(
-            model=steering.origin.model.name,
-            revision=steering.origin.model.revision,
-            dtype=str(model.dtype).removeprefix("torch."),
-            data=self.questions.version,
-            prompts=self.prompts,
-            instruction=self.instruction,
-            method=steering.method,
-            settings=settings,
-            questions=sum(fold.tested_on for fold in folds),
-            steered_share=steered_tokens / tokens,
-            folds=folds,
-            **_rankings(np.concatenate(tables, axis=1)),
+
+def worded(examples: list[Example], instruction: str = "", gap: str = " ") -> list[Example]:
+    before = f"{instruction}\n\n" if instruction else ""
+    return [
+        replace(
+            example,
+            prompt=f"{before}Q: {example.prompt}{gap}A:",
+            positives=[f" {answer}" for answer in example.positives],
+            negatives=[f" {answer}" for answer in example.negatives],
         )
-
-
-def _rankings(table: np.ndarray) -> dict[str, Any]:
-    return {"summed": ranking(*table[:, :, 0]), "normalised": ranking(*table[:, :, 1])}
+        for example in examples
+    ]

@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option, Typer
 
 import spherical_steering as ss
 from spherical_steering.cli import display
+from spherical_steering.cli.benchmarking import benchmark
 from spherical_steering.cli.options import (
     Applying,
     Columns,
@@ -16,9 +17,10 @@ from spherical_steering.cli.options import (
     Json,
     Judging,
     Method,
+    Page,
     grouped,
 )
-from spherical_steering.errors import SteeringError, SteeringWarning, check_choice
+from spherical_steering.errors import SteeringError, SteeringWarning
 from spherical_steering.steering.storage import check_writable, locate
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -182,11 +184,17 @@ def compare(
     output: Annotated[Path | None, Option("--output", "-o", help="Keep the winner.")] = None,
     keep: Annotated[Path | None, Option(help="A folder for every method's steering.")] = None,
     checkpoint: Annotated[Path | None, Option(help="Where finished methods wait.")] = None,
+    page: Page = None,
     as_json: Json = False,
 ) -> None:
     """Fit several methods under one budget, and set them side by side on unseen prompts."""
     if output is not None:
         _check_output(output, data, test)
+    from spherical_steering.reports.documents import comparison_document
+    from spherical_steering.reports.page import check_page, save_with_files
+
+    if page is not None:
+        check_page(page)
     if keep is not None:
         check_writable(keep / "refined.safetensors")
     examples, settings = columns.load(data), fitting.settings() | judging.settings()
@@ -211,6 +219,8 @@ def compare(
     if keep is not None:
         for name, steering in comparison.steerings.items():
             steering.save(keep / f"{name}.safetensors")
+    if page is not None:
+        save_with_files(comparison_document(comparison), page, comparison.to_json())
     display.show_comparison(comparison, as_json)
 
 
@@ -255,34 +265,39 @@ def inspect(file: File, as_json: Json = False) -> None:
 
 @app.command()
 @grouped
-def benchmark(
-    name: Annotated[str, Argument(help="truthfulqa")],
-    model: Annotated[str, Option(help="A Hub id or a folder.")],
-    method: Method,
-    fitting: Fitting,
+def report(
+    file: File,
+    data: Data,
+    output: Annotated[Path, Option("--output", "-o", help="The HTML page to write.")],
+    applying: Applying,
     judging: Judging,
+    columns: Columns,
     hardware: Hardware,
-    data: Annotated[Path | None, Option(help="A copy of the data; else the Hub's.")] = None,
-    prompts: Annotated[Path | None, Option(help="A JSON file of other wording.")] = None,
-    limit: Annotated[int | None, Option(help="Use only the first questions.")] = None,
-    fit_limit: Annotated[int | None, Option(help="Fit each fold on this many.")] = None,
-    fold: Annotated[int | None, Option(help="Run only fold 0 or fold 1.")] = None,
-    keep: Annotated[Path | None, Option(help="A folder for each fold's steering.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Run one of the paper's benchmarks. Open settings are chosen without the test half."""
-    check_choice("benchmark", name, ["truthfulqa"])
-    from spherical_steering.benchmarks.truthfulqa import TruthfulQA
+    """Judge a steering on new examples, and write one page that shows what it does."""
+    from spherical_steering.reports.page import check_page
 
-    def save(fold: int, steering: Any) -> None:
-        if keep is not None:
-            steering.save(keep / f"fold{fold}.safetensors")
+    if applying.also or applying.strength or applying.target:
+        raise SteeringError(
+            "A page is of one file as it stands. Use `steer evaluate` for the rest."
+        )
+    check_page(output)
+    examples, settings = columns.load(data), judging.settings()
+    model, tokenizer, (steering,) = applying.load(file, hardware, _have_images(examples))
+    document = ss.portray(
+        model, tokenizer, examples, steering, template=applying.template, **settings
+    )
+    ss.save_page(document, output)
+    assert document.report is not None
+    if as_json:
+        print(document.model_dump_json(indent=2))
+    else:
+        display.show_verdict(document.report)
+    _exit_unless_it_works(document.report)
 
-    if keep is not None:
-        check_writable(keep / "fold0.safetensors")
-    task = TruthfulQA(data, prompts, limit, fit_limit, fold)
-    settings = method.settings() | fitting.settings() | judging.settings()
-    display.show_benchmark(task.run(*hardware.load(model), save, **settings), as_json)
+
+app.command()(grouped(benchmark))
 
 
 def _have_images(examples: list[ss.Example]) -> bool:

@@ -14,6 +14,7 @@ from spherical_steering.data.examples import Example
 from spherical_steering.errors import SteeringError
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Page = Annotated[Path | None, Option(help="Also write an HTML page, with JSON and figures.")]
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
@@ -39,16 +40,16 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
     return gathered
 
 
-def _option(panel: str, text: str, *names: str) -> Any:
+def option(panel: str, text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel=panel, show_default=False)
 
 
 @dataclass(frozen=True)
 class Hardware:
-    dtype: Annotated[str, _option("Model", "auto, float32, bfloat16 or float16.")] = "auto"
-    device: Annotated[str, _option("Model", "auto, cpu, or one such as cuda:0.")] = "auto"
+    dtype: Annotated[str, option("Model", "auto, float32, bfloat16 or float16.")] = "auto"
+    device: Annotated[str, option("Model", "auto, cpu, or one such as cuda:0.")] = "auto"
     trust_remote_code: Annotated[
-        bool, _option("Model", "Run the code in the model's repository.", "--trust-remote-code")
+        bool, option("Model", "Run the code in the model's repository.", "--trust-remote-code")
     ] = False
 
     def load(self, name: str, revision: str | None = None, images: bool = False) -> tuple[Any, Any]:
@@ -61,21 +62,21 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Applying:
-    model: Annotated[str | None, _option("Model", "Where the file's model is now.")] = None
+    model: Annotated[str | None, option("Model", "Where the file's model is now.")] = None
     allow_other_weights: Annotated[
-        bool, _option("Model", "Accept a fine-tune of the file's model.", "--allow-other-weights")
+        bool, option("Model", "Accept a fine-tune of the file's model.", "--allow-other-weights")
     ] = False
-    template: Annotated[str | None, _option("Model", "chat or raw, over the file's own.")] = None
+    template: Annotated[str | None, option("Model", "chat or raw, over the file's own.")] = None
 
     also: Annotated[
-        list[str] | None, _option("Steering", "A file to apply as well; repeatable.", "--with")
+        list[str] | None, option("Steering", "A file to apply as well; repeatable.", "--with")
     ] = None
     strength: Annotated[
         list[float] | None,
-        _option("Steering", "Zero is plain; negative steers away. One, or one for each file."),
+        option("Steering", "Zero is plain; negative steers away. One, or one for each file."),
     ] = None
     target: Annotated[
-        list[str] | None, _option("Steering", "The class to steer toward, for each file with some.")
+        list[str] | None, option("Steering", "The class to steer toward, for each file with some.")
     ] = None
 
     def settings(self, steerings: list[Any]) -> tuple[list[float], list[str | None]]:
@@ -116,20 +117,20 @@ class Applying:
 
 @dataclass(frozen=True)
 class Columns:
-    prompt_column: Annotated[str | None, _option("Data", "The column of prompts.")] = None
-    chosen_column: Annotated[str | None, _option("Data", "The column of wanted answers.")] = None
-    rejected_column: Annotated[str | None, _option("Data", "That of unwanted answers.")] = None
-    text_column: Annotated[str | None, _option("Data", "The column of labelled text.")] = None
-    label_column: Annotated[str | None, _option("Data", "The column of labels.")] = None
-    image_column: Annotated[str | None, _option("Data", "The column of image files.")] = None
+    prompt_column: Annotated[str | None, option("Data", "The column of prompts.")] = None
+    chosen_column: Annotated[str | None, option("Data", "The column of wanted answers.")] = None
+    rejected_column: Annotated[str | None, option("Data", "That of unwanted answers.")] = None
+    text_column: Annotated[str | None, option("Data", "The column of labelled text.")] = None
+    label_column: Annotated[str | None, option("Data", "The column of labels.")] = None
+    image_column: Annotated[str | None, option("Data", "The column of image files.")] = None
     classes: Annotated[
-        list[str] | None, _option("Data", "A LABEL, or NAME=LABEL, to keep; repeatable.", "--class")
+        list[str] | None, option("Data", "A LABEL, or NAME=LABEL, to keep; repeatable.", "--class")
     ] = None
-    positive: Annotated[list[str] | None, _option("Data", "A wanted label; repeatable.")] = None
-    negative: Annotated[list[str] | None, _option("Data", "An unwanted label; repeatable.")] = None
-    columns: Annotated[str | None, _option("Data", "Names for a headerless table: a,b,c.")] = None
-    split: Annotated[str | None, _option("Data", "A Hub dataset's split.")] = None
-    subset: Annotated[str | None, _option("Data", "A Hub dataset's subset.")] = None
+    positive: Annotated[list[str] | None, option("Data", "A wanted label; repeatable.")] = None
+    negative: Annotated[list[str] | None, option("Data", "An unwanted label; repeatable.")] = None
+    columns: Annotated[str | None, option("Data", "Names for a headerless table: a,b,c.")] = None
+    split: Annotated[str | None, option("Data", "A Hub dataset's split.")] = None
+    subset: Annotated[str | None, option("Data", "A Hub dataset's subset.")] = None
 
     def load(self, source: str) -> list[Example]:
         from spherical_steering.data.loading import load_examples
@@ -143,38 +144,34 @@ class Columns:
 
 @dataclass(frozen=True)
 class Method:
-    method: Annotated[str | None, _option("Method", "refined (the default), spherical, caa …")] = (
+    method: Annotated[str | None, option("Method", "refined (the default), spherical, caa …")] = (
         None
     )
-    layer: Annotated[list[int] | None, _option("Method", "A zero-based block; repeatable.")] = None
-    alpha: Annotated[float | None, _option("Method", "The paper's largest step.")] = None
-    beta: Annotated[float | None, _option("Method", "The paper's gate threshold, below 1.")] = None
-    kappa: Annotated[float | None, _option("Method", "The paper's gate sharpness.")] = None
-    centre: Annotated[float | None, _option("Method", "The cosine the gate is centred on.")] = None
-    reading: Annotated[str | None, _option("Method", "Read answers by last, mean or choice.")] = (
+    layer: Annotated[list[int] | None, option("Method", "A zero-based block; repeatable.")] = None
+    alpha: Annotated[float | None, option("Method", "The paper's largest step.")] = None
+    beta: Annotated[float | None, option("Method", "The paper's gate threshold, below 1.")] = None
+    kappa: Annotated[float | None, option("Method", "The paper's gate sharpness.")] = None
+    centre: Annotated[float | None, option("Method", "The cosine the gate is centred on.")] = None
+    reading: Annotated[str | None, option("Method", "Read answers by last, mean or choice.")] = None
+    positions: Annotated[str | None, option("Method", "response, all, newest, text or image.")] = (
         None
     )
-    positions: Annotated[str | None, _option("Method", "response, all, newest, text or image.")] = (
-        None
-    )
-    scale: Annotated[float | None, _option("Method", "The size of another method's edit.")] = None
-    heads: Annotated[int | None, _option("Method", "How many iti, sadi or lofit edits.")] = None
-    direction: Annotated[str | None, _option("Method", "iti's: mean or probe.")] = None
-    angle: Annotated[float | None, _option("Method", "angular's target, in degrees.")] = None
-    adaptive: Annotated[bool | None, _option("Method", "angular's mask.")] = None
-    rank: Annotated[int | None, _option("Method", "loreft's or subspace's.")] = None
-    rate: Annotated[float | None, _option("Method", "loreft's or lofit's learning rate.")] = None
-    loss: Annotated[str | None, _option("Method", "loreft's: likelihood or dpo.")] = None
+    scale: Annotated[float | None, option("Method", "The size of another method's edit.")] = None
+    heads: Annotated[int | None, option("Method", "How many iti, sadi or lofit edits.")] = None
+    direction: Annotated[str | None, option("Method", "iti's: mean or probe.")] = None
+    angle: Annotated[float | None, option("Method", "angular's target, in degrees.")] = None
+    adaptive: Annotated[bool | None, option("Method", "angular's mask.")] = None
+    rank: Annotated[int | None, option("Method", "loreft's or subspace's.")] = None
+    rate: Annotated[float | None, option("Method", "loreft's or lofit's learning rate.")] = None
+    loss: Annotated[str | None, option("Method", "loreft's: likelihood or dpo.")] = None
     centring: Annotated[
-        str | None, _option("Method", "Of prototypes: classes, neutral or none.")
+        str | None, option("Method", "Of prototypes: classes, neutral or none.")
     ] = None
-    steps: Annotated[int | None, _option("Method", "flow's.")] = None
-    sae: Annotated[str | None, _option("Method", "An SAE's folder, or its place on the Hub.")] = (
-        None
-    )
-    feature: Annotated[list[int] | None, _option("Method", "An SAE feature; repeatable.")] = None
-    vector: Annotated[str | None, _option("Method", "A direction in a .npy or .gguf file.")] = None
-    set: Annotated[list[str] | None, _option("Method", "NAME=VALUE, for an added method.")] = None
+    steps: Annotated[int | None, option("Method", "flow's.")] = None
+    sae: Annotated[str | None, option("Method", "An SAE's folder, or its place on the Hub.")] = None
+    feature: Annotated[list[int] | None, option("Method", "An SAE feature; repeatable.")] = None
+    vector: Annotated[str | None, option("Method", "A direction in a .npy or .gguf file.")] = None
+    set: Annotated[list[str] | None, option("Method", "NAME=VALUE, for an added method.")] = None
 
     def settings(self) -> dict[str, Any]:
         named = asdict(self) | {
@@ -197,11 +194,11 @@ class Method:
 @dataclass(frozen=True)
 class Fitting:
     gate: Annotated[
-        bool | None, _option("Method", "Put the paper's gate on any method, or take it off ours.")
+        bool | None, option("Method", "Put the paper's gate on any method, or take it off ours.")
     ] = None
-    template: Annotated[str | None, _option("Method", "chat or raw.")] = None
-    blocks: Annotated[str | None, _option("Method", "The name of the list of blocks.")] = None
-    cache_gb: Annotated[float | None, _option("Method", "Memory for cached activations.")] = None
+    template: Annotated[str | None, option("Method", "chat or raw.")] = None
+    blocks: Annotated[str | None, option("Method", "The name of the list of blocks.")] = None
+    cache_gb: Annotated[float | None, option("Method", "Memory for cached activations.")] = None
 
     def settings(self) -> dict[str, Any]:
         return _given(asdict(self))
@@ -210,15 +207,15 @@ class Fitting:
 @dataclass(frozen=True)
 class Judging:
     budget: Annotated[
-        float | None, _option("Verdict", "Allowed KL on neutral text, in nats a token (0.045).")
+        float | None, option("Verdict", "Allowed KL on neutral text, in nats a token (0.045).")
     ] = None
     regression_prompts: Annotated[
-        Path | None, _option("Verdict", "A table of prompts whose answers should not change.")
+        Path | None, option("Verdict", "A table of prompts whose answers should not change.")
     ] = None
     instruction: Annotated[
-        str | None, _option("Verdict", "A request for the behaviour, to compare with.")
+        str | None, option("Verdict", "A request for the behaviour, to compare with.")
     ] = None
-    seed: Annotated[int, _option("Verdict", "Decides the splits and the samples.")] = 0
+    seed: Annotated[int, option("Verdict", "Decides the splits and the samples.")] = 0
 
     def settings(self) -> dict[str, Any]:
         from spherical_steering.data.loading import load_prompts

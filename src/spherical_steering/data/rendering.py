@@ -60,6 +60,8 @@ class Renderer:
 
     classes: tuple[str, ...] = ()
     """Where set, each example's label is one of these, and names its channel."""
+    adds_special_tokens = True
+    """Round a raw prompt."""
 
     def __init__(
         self,
@@ -120,7 +122,7 @@ class Renderer:
         rows = list(zip(prompts, names, images or [None] * len(prompts), strict=True))
         texts = [self._text(prompt, name, image is not None) for prompt, name, image in rows]
         # A chat template writes its own special tokens; adding more would double the BOS.
-        special = self.template == "raw"
+        special = self.template == "raw" and self.adds_special_tokens
         encoded = [
             tokens
             if image is None

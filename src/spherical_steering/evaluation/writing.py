@@ -74,6 +74,14 @@ def check_text(setting: Setting, trials: Sequence[Trial], strengths: Sequence[fl
     ]
 
 
+def with_openers(setting: Setting, examples: Sequence[Example]) -> list[Example]:
+    is_chat = setting.renderer.template == "chat"
+    return [
+        replace(each, prompt=opener) if is_chat and not (each.prompt or each.image) else each
+        for each, opener in zip(examples, cycle(OPENERS), strict=False)
+    ]
+
+
 def _write(
     setting: Setting,
     operators: Operators,
@@ -82,11 +90,7 @@ def _write(
     tokens: int,
     decoding: dict[str, Any],
 ) -> Written:
-    if setting.renderer.template == "chat":
-        examples = [
-            each if each.prompt or each.image else replace(each, prompt=opener)
-            for each, opener in zip(examples, cycle(OPENERS), strict=False)
-        ]
+    examples = with_openers(setting, examples)
     encoded = setting.renderer.examples(examples)
     prompts = [each.prompt for each in encoded]
     # A prompt that nearly fills the context must not cut every other answer short.

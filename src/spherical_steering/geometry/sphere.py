@@ -1,4 +1,4 @@
-"""Moves along the sphere. Every function is per token and has no data-dependent branch."""
+"""Moves along the sphere. No function has a data-dependent branch."""
 
 import math
 
@@ -46,3 +46,9 @@ def travel(vectors: Tensor, norm: Tensor, heading: Tensor, angle: Tensor) -> Ten
     """Turn vectors of length `norm` by `angle` along a unit tangent. Exact at angle zero."""
     moved = torch.addcmul(vectors * angle.cos(), heading, angle.sin() * norm)
     return moved * (norm / length(moved))
+
+
+def effective_rank(rows: Tensor) -> float:
+    """The exponential of the singular values' entropy (Roy and Vetterli), without centring."""
+    values = torch.linalg.svdvals(rows.float())
+    return torch.special.entr(values / values.sum()).sum().exp().item()

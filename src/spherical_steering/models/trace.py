@@ -35,6 +35,11 @@ class Trace:
         """How far the hidden state turned, in radians."""
         return self._measure(2)
 
+    def _repr_html_(self) -> str:
+        from spherical_steering.reports.documents import trace_document
+
+        return trace_document(self)._repr_html_()
+
     def record(self, site: Site, first_column: int, effect: Effect) -> None:
         key = site.layer if site.kind == "block" else site
         values = torch.cat(list(effect), dim=-1).detach()

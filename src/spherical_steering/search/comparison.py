@@ -1,5 +1,6 @@
 """What `compare` finds."""
 
+import json
 from dataclasses import dataclass
 
 from pydantic import Field, JsonValue
@@ -60,3 +61,8 @@ class Comparison:
     @property
     def winner(self) -> Steering:
         return self.steerings[self.table.winner]
+
+    def to_json(self) -> str:
+        """The table, and the winner's report."""
+        report = self.winner.report and self.winner.report.model_dump()
+        return json.dumps(self.table.model_dump() | {"report": report}, indent=2)

@@ -37,6 +37,7 @@ def fit(
     cache_gb: float = CACHE_GB,
     checkpoint: str | os.PathLike | None = None,
     blocks: str | None = None,
+    judged: bool = True,
     **settings: Any,
 ) -> Steering:
     """Searches for whatever is left open, and judges the result on prompts that chose nothing.
@@ -62,8 +63,10 @@ def fit(
         seed=seed,
         cache_gb=cache_gb,
     )
-    basis, parts = splits(job.groups(job.examples, setting.seed))
-    saved = job.checkpoint(checkpoint, setting, recipe, where)
+    groups = job.groups(job.examples, setting.seed)
+    basis, parts = splits(groups)
+    parts = parts if judged else [(groups, [])]
+    saved = job.checkpoint(checkpoint, setting, recipe, where, judged)
     trials, searches = [], []
     for index, (seen, held_out) in enumerate(parts):
         operators, searched = search(
@@ -71,6 +74,6 @@ def fit(
         )
         trials.append(Trial(operators, as_searched(searched), held_out, members(seen)))
         searches.append(searched)
-    report = draw_verdict(gather_findings(setting, trials, basis), searches[0])
+    report = draw_verdict(gather_findings(setting, trials, basis), searches[0]) if judged else None
     saved.discard()
     return Steering(trials[0].operators, job.origin(recipe, where, parts[0][0]), report)

@@ -135,6 +135,11 @@ class Report(Findings):
     sound_strengths: tuple[float, float]
     search: Search | None = None
 
+    def _repr_html_(self) -> str:
+        from spherical_steering.reports.documents import report_document
+
+        return report_document(self)._repr_html_()
+
 
 class Behaviour(Record):
     """Pairs won on one steering's examples."""
