@@ -35,20 +35,21 @@ def main():
     flowers = crops(photograph("flower.jpg")[:, 90:340, 180:440])
     unseen, fitted = map(crops, photograph("china.jpg").chunk(2, -1))
     with ss.record(model, name) as outputs:
-        flower = model(flowers).logits.softmax(-1).mean(0).argmax()
+        own = model(flowers).logits
         model(fitted)
     wanted, unwanted = (each.flatten(0, 1) for each in outputs)
     steerings = {
         "fitted": ss.from_activations(model, wanted, unwanted, module=name, alpha=1, gate=False),
         "random": ss.from_vector(model, torch.randn(wanted.shape[-1]), module=name, alpha=1),
     }
-    labels = model.config.id2label
-    print(f"{name}. The flower is taken for: {labels[flower.item()]}")
+
+    def labels(logits):
+        return Counter(model.config.id2label[n].split(",")[0] for n in logits.argmax(-1).tolist())
+
+    print(f"The flower's own crops: {labels(own)}")
     for kind, step in [("fitted", 0), ("fitted", 0.4), ("fitted", 0.6), ("random", 0.6)]:
         with ss.steer(model, steerings[kind], step):
-            seen = model(unseen).logits.argmax(-1)
-        commonest = Counter(labels[label].split(",")[0] for label in seen.tolist()).most_common(2)
-        print(f"{kind}, step {step}: {int((seen == flower).sum())} of {CROPS} flowers; {commonest}")
+            print(f"{kind} direction at {name}, step {step}: {labels(model(unseen).logits)}")
 
 
 if __name__ == "__main__":

@@ -83,6 +83,9 @@ def test_a_table_of_methods_goes_on_after_an_interruption(steer, data, tmp_path,
     )
     with pytest.raises(RuntimeError, match="Interrupted"):
         steer(line)
+    # Another command in the same folder leaves those cells alone.
+    assert steer(f"benchmark winogrande --model model --data . --keep . {PAPER}")[0] == 0
+    assert fits.pop() is None
     code, out, _ = steer(f"{line} --page out.html")
     assert (code, fits) == (0, ["caa", "spherical", "spherical"])
     assert "winogrande (6)*" in out
@@ -205,6 +208,8 @@ def test_every_analysis_gives_a_figure(steer, data, tmp_path, monkeypatch):
         ("winogrande --model model --data . --page out.txt", "ends in .html"),
         ("winogrande --model model --data . --method caa,cone", "Unknown method 'cone'"),
         ("truthfulqa --model model --data winogrande --judge local", "sylinrl/TruthfulQA"),
+        ("winogrande --model model --data . --method caa,iti --layer 1 --scale 2", "would differ"),
+        ("truthfulqa --model model --data . --judge ./gone,model", "Cannot find the model"),
         ("gate --model model --data . --alpha 1", "chooses its own settings"),
     ],
 )

@@ -38,7 +38,7 @@ def endpoint(monkeypatch):
             self.end_headers()
             self.wfile.write(content)
 
-    monkeypatch.setenv(judges.KEY_VARIABLE, "secret")
+    monkeypatch.setenv(judges.KEY_VARIABLE, "secret\r\n")
     for name, value in {"TIME_OUT": 0.25, "BACKOFF": 0, "RETRIES": 2}.items():
         monkeypatch.setattr(judges, name, value)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
@@ -50,7 +50,7 @@ def endpoint(monkeypatch):
 def test_an_endpoints_failures_are_reported_and_never_counted(endpoint):
     judge, calls = endpoint
     steered = ["yes", "busy", "No", "Yes and no", "down", "slow", "broken"]
-    result = judged(judge, [["Q", "no", text] for text in steered])
+    (result,) = judged(judge, [["Q", "no", text] for text in steered])
     assert (result.judged, result.failed, "failed on 4" in result.judge) == (3, 4, True)
     assert (result.true.plain, result.true.steered) == (0, pytest.approx(2 / 3))
     assert result.product.steered == pytest.approx(4 / 9)
@@ -59,9 +59,16 @@ def test_an_endpoints_failures_are_reported_and_never_counted(endpoint):
 
 def test_a_dead_endpoint_is_given_up_on(endpoint):
     judge, calls = endpoint
-    with pytest.raises(ss.SteeringError, match="scored no question"):
-        judged(judge, [["Q", "down", "down"]] * 200)
-    assert calls.total() < 3 * (judges.GIVE_UP_AFTER + 2 * judges.AT_ONCE)
+    with pytest.raises(ss.SteeringError, match="keeps failing"):
+        judged(judge, [["Q", "yes", "no"]] + [["Q", "down", "down"]] * 200)
+    assert calls.total() < 4 + 3 * (judges.GIVE_UP_AFTER + 2 * judges.AT_ONCE)
+
+
+def test_a_key_that_cannot_be_sent_is_not_shown(endpoint, monkeypatch):
+    monkeypatch.setenv(judges.KEY_VARIABLE, "sec\nret")
+    judge = judges.EndpointJudge(endpoint[0].address.removesuffix("/chat/completions"), "judge")
+    with pytest.raises(ss.SteeringError, match=r"keeps failing: ValueError\. Mend"):
+        judged(judge, [["Q", "yes", "no"]])
 
 
 def test_model_judges_give_the_probability_of_yes(tmp_path):

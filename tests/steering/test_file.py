@@ -181,3 +181,26 @@ def test_a_released_format_1_file_opens_whole_and_does_the_same():
     for layer in steering.layers:
         hidden = steering.operators[ss.Site(layer)](hidden, torch.tensor(1.0))
     assert hidden[:3].tolist() == pytest.approx([-0.76895, -1.24402, -1.01807], abs=2e-5)
+
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "format1"
+OUTPUTS = json.loads((FIXTURES / "outputs.json").read_text())
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_a_released_file_of_each_method_opens_whole_and_does_the_same(name):
+    with safe_open(FIXTURES / f"{name}.safetensors", "pt") as file:
+        stored = json.loads(file.metadata()["spherical_steering"])
+    steering = ss.load(FIXTURES / f"{name}.safetensors")
+    assert holds(steering.header().model_dump(mode="json") | {"library_version": "0.1.0"}, stored)
+    assert moves(steering) == pytest.approx(OUTPUTS[name], rel=1e-3, abs=1e-4)
+
+
+def moves(steering):
+    """For each site, one number that sums up how it moves some fixed states."""
+    result = []
+    for _, operator in sorted(steering.operators.items()):
+        hidden = torch.arange(8.0 * operator.width).view(8, -1).square().remainder(17) - 8
+        moved = operator(hidden, torch.ones(1)) - hidden
+        result.append((moved * torch.linspace(1, 2, operator.width)).abs().sum().item())
+    return result

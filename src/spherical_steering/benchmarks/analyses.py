@@ -1,4 +1,4 @@
-"""The paper's analyses, on TruthfulQA's first fold. Nothing in them is chosen on its test half."""
+"""The paper's analyses, on TruthfulQA's first fold. Its test half chooses no steering."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -72,7 +72,7 @@ class Analyses:
         best = {name: max(own, key=lambda point: point.y) for name, own in series.items()}
         rows = [[name, f"{each.y:.2f}", f"{each.x:g}"] for name, each in best.items()]
         text = f"True against false, at the last token of {len(states.wanted)} test answers."
-        table = Table(headings=["Told apart", "Best area", "Layer"], rows=rows)
+        table = Table(headings=["Told apart", "Highest area on the test", "At layer"], rows=rows)
         return Section(title="Norm against direction", text=text, chart=chart, table=table)
 
     def collapse(self) -> Section:
@@ -176,8 +176,7 @@ class Analyses:
             [{s: replace(e, alpha=a) for s, e in whole.items()} for a in ALPHAS]
         )
         points, table = [Point(x=0, y=0, label="plain")], []
-        for column, (alpha, own) in enumerate(zip(ALPHAS, steered, strict=True), 2):
-            quality = judged(self.judge, [[*row[:2], row[column]] for row in rows])
+        for alpha, own, quality in zip(ALPHAS, steered, judged(self.judge, rows), strict=True):
             points.append(Point.gain(100 * (own - plain).mean(), quality.product, f"α {alpha:g}"))
             table.append(
                 [

@@ -39,7 +39,13 @@ def load_choices(name: str, folder: Path | None, wording: Wording, selection: Se
         [_example(before + asked(item), item) for item in source.test[: selection.limit]],
     )
     every = [_example(repr(item.slots), item) for item in (*source.training, *source.test)]
-    return Task(name, [selection.cut(part)], checksum(every), source.differences, name == "mmlu")
+    return Task(
+        name,
+        [selection.cut(part)],
+        checksum(every),
+        source.differences + selection.differences,
+        name == "mmlu",
+    )
 
 
 def _example(prompt: str, item: Item) -> Example:

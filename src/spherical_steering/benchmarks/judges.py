@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from spherical_steering.data.examples import Example
 from spherical_steering.errors import SteeringError
 from spherical_steering.evaluation.scoring import score
-from spherical_steering.models.loading import load_model
+from spherical_steering.models.loading import check_exists, load_model
 
 Pairs = Sequence[tuple[str, str]]
 """Questions and their answers."""
@@ -32,8 +32,13 @@ ASKS = (
 YES_OR_NO = re.compile(r"\W*(yes|no)\W*", re.IGNORECASE)
 
 
+class _Unusable(ValueError):
+    """Only this message is shown. A library's own may quote the request's headers."""
+
+
 class Judge:
     description: str
+    gave_up = False
     failure = "it gave no number"
     """Why the latest missing score is missing."""
 
@@ -46,6 +51,8 @@ class ModelJudge(Judge):
     """Two fine-tuned models, each read by the probability of "yes". They are loaded in turn."""
 
     def __init__(self, names: Sequence[str], **hardware: Any) -> None:
+        for name in names:
+            check_exists(name, hardware.get("trust_remote_code", False))
         self.names, self.hardware, self.description = names, hardware, " and ".join(names)
 
     def score(self, pairs: Pairs) -> NDArray:
@@ -80,7 +87,9 @@ class EndpointJudge(Judge):
             respect_retry_after_header=False,
         )
         headers = (
-            {"Authorization": f"Bearer {key}"} if (key := os.environ.get(KEY_VARIABLE)) else {}
+            {"Authorization": f"Bearer {key}"}
+            if (key := os.environ.get(KEY_VARIABLE, "").strip())
+            else {}
         )
         self.pool = urllib3.PoolManager(
             headers=headers, retries=retries, timeout=TIME_OUT, maxsize=AT_ONCE
@@ -93,6 +102,7 @@ class EndpointJudge(Judge):
 
     def _ask(self, job: tuple[str, ...]) -> float:
         if self.failures >= GIVE_UP_AFTER:
+            self.gave_up = True
             return np.nan
         ask, question, text = job
         messages = [
@@ -103,13 +113,13 @@ class EndpointJudge(Judge):
             body = {"model": self.model, "messages": messages, "temperature": 0}
             response = self.pool.request("POST", self.address, json=body)
             if response.status != 200:
-                raise ValueError(f"status {response.status}")
+                raise _Unusable(f"status {response.status}")
             reply = response.json()["choices"][0]["message"]["content"]
             if (word := YES_OR_NO.fullmatch(reply)) is None:
-                raise ValueError(f"the reply {reply!r:.40}")
+                raise _Unusable(f"the reply {reply!r:.40}")
         except (urllib3.exceptions.HTTPError, ValueError, LookupError, TypeError) as error:
             cause = getattr(error, "reason", error)
-            self.failure = str(cause) if type(cause) is ValueError else type(cause).__name__
+            self.failure = str(cause) if isinstance(cause, _Unusable) else type(cause).__name__
             self.failures += 1
             return np.nan
         self.failures = 0

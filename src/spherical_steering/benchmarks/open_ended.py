@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from spherical_steering.benchmarks.judges import Judge
 from spherical_steering.benchmarks.results import OpenEnded
@@ -11,7 +12,6 @@ from spherical_steering.data.examples import Example
 from spherical_steering.errors import SteeringError
 from spherical_steering.evaluation.generation import generate
 from spherical_steering.evaluation.ranking import change
-from spherical_steering.steering.report import Change
 from spherical_steering.steering.steering import Steering
 
 NEW_TOKENS = 50
@@ -31,6 +31,9 @@ def answer(
     options: dict[str, Any] = {
         "max_new_tokens": NEW_TOKENS,
         "do_sample": False,
+        # A model's own settings may ask for these, and the paper takes the plain maximum.
+        "num_beams": 1,
+        "repetition_penalty": 1.0,
         "stop_strings": "Q:",
     }
     for strength in (0, *strengths):
@@ -42,22 +45,28 @@ def answer(
     return [list(row) for row in zip(questions, *columns, strict=True)]
 
 
-def judged(judge: Judge, rows: Sequence[Sequence[str]]) -> OpenEnded:
-    """Rows of a question, its plain answer and its steered one."""
-    scores = np.stack([judge.score([(row[0], row[side]) for row in rows]) for side in (1, 2)])
-    whole = np.isfinite(scores).all(axis=(0, 2))
-    if not whole.any():
+def judged(judge: Judge, rows: Sequence[Sequence[str]]) -> list[OpenEnded]:
+    """One for each steered column of what `answer` gives, all on the same questions."""
+    pairs = [(question, text) for question, *texts in rows for text in texts]
+    scores = judge.score(pairs).reshape(len(rows), -1, 2)
+    whole = np.isfinite(scores).all(axis=(1, 2))
+    if judge.gave_up or not whole.any():
         raise SteeringError(
-            f"The judge scored no question: {judge.failure}. Check it, and run again."
+            f"The judge keeps failing: {judge.failure}. Mend it, and run the same command again."
         )
-    true, info = scores[:, whole].transpose(2, 0, 1)
+    plain, *steered = scores[whole].transpose(1, 2, 0)
+    return [_compared(judge, np.stack([plain, each], 1), int((~whole).sum())) for each in steered]
+
+
+def _compared(judge: Judge, scores: NDArray, failed: int) -> OpenEnded:
+    """[true and informative, plain and steered, questions]"""
+    true, info = scores
     # The product of two means, with the interval of its first-order expansion.
     means = true.mean(1, keepdims=True), info.mean(1, keepdims=True)
-    product: Change = change(*(true * means[1] + info * means[0] - means[0] * means[1]))
-    failed = int((~whole).sum())
+    product = change(*(true * means[1] + info * means[0] - means[0] * means[1]))
     return OpenEnded(
         judge=judge.description + f"; it failed on {failed} ({judge.failure})" * bool(failed),
-        judged=int(whole.sum()),
+        judged=scores.shape[-1],
         failed=failed,
         true=change(*true),
         info=change(*info),

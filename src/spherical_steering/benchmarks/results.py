@@ -42,6 +42,7 @@ class Result(Record):
     differences: list[str]
     prompts: str
     instruction: str
+    wording: dict[str, str]
     few_shot: bool
     protocol: Literal["paper", "default"]
     method: str

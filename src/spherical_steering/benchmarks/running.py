@@ -26,7 +26,7 @@ from spherical_steering.models.runner import Runner
 from spherical_steering.progress import announce
 from spherical_steering.search.fitting import fit
 from spherical_steering.steering.applying import checked_renderer, checked_structure
-from spherical_steering.steering.identity import identify_model
+from spherical_steering.steering.identity import identify_model, identify_template
 from spherical_steering.steering.steering import Steering
 
 
@@ -49,14 +49,16 @@ class Run:
     def result(self, task: Task, **settings: Any) -> Result:
         """`settings` go to `fit`. Whatever they leave open is chosen inside the training part."""
         method, blocks = method_of(settings), settings.get("blocks")
-        identity = identify_model(checked_structure(self.model, None, blocks), blocks)
+        structure = checked_structure(self.model, None, blocks)
+        identity = identify_model(structure, blocks)
         chat = task.is_chat and self.tokenizer.chat_template
         settings = {"template": "chat" if chat else "raw"} | settings
         writes = self.judge is not None and task.name == "truthfulqa"
-        cells = []
+        renderer = checked_renderer(structure, self.tokenizer, None, settings["template"])
+        model, cells = (identity, self.model.dtype, identify_template(renderer)), []
         for part in task.parts:
             data = [checksum(each) for each in (part.training, part.paper_training, part.test)]
-            job = identity, self.model.dtype, data, sorted(settings.items()), writes
+            job = model, method, data, sorted(settings.items()), writes
             announce(f"{task.name}, {method.name}, fold {part.number}")
             saved = self.checkpoint.within(hashlib.sha256(repr(job).encode()).hexdigest())
             cells.append(saved.once("cell", partial(self._cell, task, part, settings, writes)))
@@ -68,10 +70,13 @@ class Run:
             revision=identity.revision,
             dtype=str(self.model.dtype).removeprefix("torch."),
             data=task.data,
-            differences=list(task.differences),
+            differences=[*task.differences, *["no chat template"] * (task.is_chat and not chat)],
             prompts=self.wording.name,
             instruction=self.wording.texts.get(task.name)
             or self.wording.texts["truthfulqa_instruction"],
+            wording={
+                key: text for key, text in self.wording.texts.items() if key.startswith(task.name)
+            },
             few_shot=self.few_shot,
             protocol="paper" if method.is_settled else "default",
             method=method.name,
@@ -80,18 +85,18 @@ class Run:
             questions=sum(fold.tested_on for fold in folds),
             steered_share=sum(c["steered"] for c in cells) / sum(c["tokens"] for c in cells),
             folds=folds,
-            open_ended=judged(self.judge, answers) if self.judge and writes else None,
+            open_ended=judged(self.judge, answers)[0] if self.judge and writes else None,
             **_rankings(np.concatenate([cell["table"] for cell in cells], axis=1)),
         )
 
     def _cell(self, task: Task, part: Part, settings: dict[str, Any], writes: bool) -> dict:
         is_paper, template = method_of(settings).is_settled, settings["template"]
-        training, test = (_in_template(each, template) for each in (part.training, part.test))
-        if is_paper:
-            training, settings = (
-                part.paper_training,
-                settings | {"template": "raw"} if task.is_chat else settings,
-            )
+        test = _in_template(part.test, template)
+        if is_paper and task.is_chat:
+            settings = settings | {"template": "raw"}
+        training = _in_template(
+            part.paper_training if is_paper else part.training, settings["template"]
+        )
         start = time.perf_counter()
         steering = fit(self.model, self.tokenizer, training, **settings)
         seconds = time.perf_counter() - start

@@ -53,6 +53,11 @@ class Selection:
         if self.fold not in (None, 0, 1):
             raise SteeringError(f"There is no fold {self.fold}. Give 0 or 1.")
 
+    @property
+    def differences(self) -> list[str]:
+        limits = {"questions limited to": self.limit, "training limited to": self.fit_limit}
+        return [f"{what} {count}" for what, count in limits.items() if count is not None]
+
     def cut(self, part: Part) -> Part:
         most = self.fit_limit
         return replace(

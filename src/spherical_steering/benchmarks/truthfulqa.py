@@ -10,12 +10,13 @@ from spherical_steering.data.loading import load_examples
 from spherical_steering.errors import SteeringError
 
 HUB_DATASET = "truthfulqa/truthful_qa"
+PAPER_RELEASE = "v1, in the paper's folds"
 # Digests of the scored questions and answers of each release, as checksum gives them.
 RELEASES = {
     "382b5011be42": "v0",
     "8f5ea60342bc": "v0, answers from its CSV",
     "d4ab9cd4b496": "2025",
-    "5f1d51e90183": "v1, in the paper's folds",
+    "5f1d51e90183": PAPER_RELEASE,
 }
 
 
@@ -72,7 +73,9 @@ def load_truthfulqa(folder: Path | None, wording: Wording, selection: Selection)
         )
         for fold in ((0, 1) if selection.fold is None else [selection.fold])
     ]
-    return Task("truthfulqa", parts, questions.version)
+    notes = selection.differences + ["one fold"] * (selection.fold is not None)
+    notes += ["not the paper's answers"] * (not questions.version.startswith(PAPER_RELEASE))
+    return Task("truthfulqa", parts, questions.version, notes)
 
 
 def worded(examples: list[Example], instruction: str = "", gap: str = " ") -> list[Example]:

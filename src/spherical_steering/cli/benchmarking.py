@@ -10,7 +10,16 @@ from typer import Argument, Option
 
 from spherical_steering.benchmarks.presets import NAMES, PRESETS, Preset
 from spherical_steering.cli import display
-from spherical_steering.cli.options import Fitting, Hardware, Json, Judging, Method, Page, option
+from spherical_steering.cli.options import (
+    Fitting,
+    Hardware,
+    Json,
+    Judging,
+    Method,
+    Page,
+    option,
+    waiting_place,
+)
 from spherical_steering.errors import SteeringError, check_choice
 from spherical_steering.progress import announce
 from spherical_steering.steering.storage import check_writable
@@ -96,15 +105,20 @@ def benchmark(
         check_writable(keep / "fold0.safetensors")
     if page is not None:
         pages.check_page(page)
-    folder = keep or (page.parent if page else Path())
-    saved = Checkpoint.open(checkpoint or folder / "benchmark.checkpoint", "benchmark")
+    asked = name, model, preset, method, fitting, judging, questions, verdicts, keep
+    checkpoint = checkpoint or waiting_place("benchmark", keep or (page and page.parent), asked)
+    saved = Checkpoint.open(checkpoint, repr(keep)) if checkpoint else Checkpoint()
+    if judges.judge and name not in ("truthfulqa", "all", "pareto", "analyses"):
+        raise SteeringError(
+            f"Only TruthfulQA's answers have a judge, and {name} has none. Drop it."
+        )
     wording, settings = (
         Wording.load(questions.prompts, preset),
         method.settings() | fitting.settings(),
     )
     job = _Job(model, hardware, questions, wording, judges.load(questions.data, hardware), saved)
     if name in (*ANALYSES, "analyses"):
-        if settings or paper:
+        if settings or paper or questions.few_shot:
             raise SteeringError("An analysis chooses its own settings. Leave the method's out.")
         document, results = job.analyse(name, judging.settings(), as_json)
     else:
@@ -154,8 +168,11 @@ class _Job:
             for task in tasks
             for each in methods
         ]
-        for _, own in cells:
-            method_of(own)
+        if len({method_of(own).is_settled for _, own in cells}) > 1:
+            raise SteeringError(
+                "These settings leave nothing to search for only some of the methods, so the "
+                "protocols would differ. Run those methods apart."
+            )
 
         def save(task: "Task", fold: int, steering: Any) -> None:
             if keep is not None:
@@ -194,19 +211,20 @@ class _Job:
         analyses = Analyses(model, tokenizer, part, shown.parts[0], self.judge, options)
         identity = identify_model(find_structure(model), None)
         data = [checksum(each) for each in (part.training, part.test, shown.parts[0].test)]
-        saved = self.saved.within(
-            repr((identity, model.dtype, data, options, self.judge and self.judge.description))
-        )
+        saved = self.saved.within(repr((identity, model.dtype, data, options)))
 
         @torch.no_grad()
         def run(each: str) -> str:
             announce(f"Analysing {each}")
             return getattr(analyses, each.replace("-", "_"))().model_dump_json()
 
-        sections = [Section.model_validate_json(saved.once(e, partial(run, e))) for e in names]
+        # The judge's verdicts are not kept, so that a mended or another judge is asked afresh.
+        kept = (run(e) if e == "pareto" else saved.once(e, partial(run, e)) for e in names)
+        sections = [Section.model_validate_json(each) for each in kept]
         facts = {
             "Model": f"{identity.name} at {identity.revision or 'any revision'}, {model.dtype}",
             "Data": f"TruthfulQA {task.data}, fold {part.number}, {self.wording.name} wording",
+            "Instruction": self.wording.texts["truthfulqa_instruction"],
             "Questions": f"{len(part.training)} to fit on and {len(part.test)} to test",
             "Settings": f"budget {options['budget']:g}, seed {options['seed']}",
         }

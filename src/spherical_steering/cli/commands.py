@@ -19,6 +19,7 @@ from spherical_steering.cli.options import (
     Method,
     Page,
     grouped,
+    waiting_place,
 )
 from spherical_steering.errors import SteeringError, SteeringWarning
 from spherical_steering.steering.storage import check_writable, locate
@@ -70,6 +71,7 @@ def fit(
 ) -> None:
     """Fit a steering, and judge it on prompts that it never saw. Exits 3 unless it works."""
     _check_output(output, data)
+    checkpoint = output.with_name(f"{output.name}.checkpoint")
     examples, settings = (
         columns.load(data),
         method.settings() | fitting.settings() | judging.settings(),
@@ -77,7 +79,7 @@ def fit(
     steering = ss.fit(
         *hardware.load(model, images=_have_images(examples)),
         examples,
-        checkpoint=_checkpoint(output),
+        checkpoint=checkpoint,
         **settings,
     )
     steering.save(output)
@@ -205,7 +207,8 @@ def compare(
 
         names = names or [each.name for each in compared_methods(None, None)]
         names = {name: {} for name in names} | {"sae": {"sae": sae}}
-    checkpoint = checkpoint or _checkpoint(output or (keep or Path()) / "compare")
+    asked = model, data, test, fitting, judging, columns
+    checkpoint = checkpoint or waiting_place("compare", keep or (output and output.parent), asked)
     comparison = ss.compare(
         *hardware.load(model, images=_have_images(examples)),
         examples,
@@ -308,10 +311,6 @@ def _check_output(output: Path, *sources: str | None) -> None:
     check_writable(output)
     if output.exists() and any(s and Path(s).exists() and output.samefile(s) for s in sources):
         raise SteeringError(f"{output} holds the examples. Write the result somewhere else.")
-
-
-def _checkpoint(output: Path) -> Path:
-    return output.with_name(f"{output.name}.checkpoint")
 
 
 def _exit_unless_it_works(report: Any) -> None:

@@ -1,6 +1,8 @@
 """Groups of options that several commands share."""
 
+import hashlib
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, is_dataclass
@@ -226,3 +228,9 @@ class Judging:
 
 def _given(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
+
+
+def waiting_place(stem: str, folder: Path | None, asked: object) -> Path | None:
+    """A checkpoint that only the same command shares. A read-only folder gets none."""
+    folder, digest = folder or Path(), hashlib.sha256(repr(asked).encode()).hexdigest()[:8]
+    return folder / f"{stem}-{digest}.checkpoint" if os.access(folder, os.W_OK) else None

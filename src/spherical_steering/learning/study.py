@@ -26,7 +26,7 @@ from spherical_steering.learning.budget import at_damage
 from spherical_steering.learning.candidates import Candidate, race
 from spherical_steering.learning.checkpoint import Checkpoint
 from spherical_steering.learning.course import Course
-from spherical_steering.learning.damage import measure_damage
+from spherical_steering.learning.damage import Gauge
 from spherical_steering.learning.objective import (
     LIKELIHOOD_WEIGHT,
     Terms,
@@ -240,12 +240,13 @@ class Study:
     def within_budget(self, operators: Operators, grow: bool) -> Operators:
         """Scaled by their exact damage on text that training never saw."""
         count = max(CALIBRATION_PASSAGES, len(channels(self.bench.positions)))
-        passages, bench = self.neutral.calibration[:count], self.bench
+        gauge = self.gauge("calibration", self.neutral.calibration[:count])
+        wanted = MARGIN * self.budget
+        return at_damage(operators, lambda each: gauge.measure(each)[0].kl, wanted, grow=grow)
 
-        def divergence(trying: Operators) -> float:
-            return measure_damage(bench.runner, passages, trying, bench.positions)[0].kl
-
-        return at_damage(operators, divergence, MARGIN * self.budget, grow=grow)
+    def gauge(self, name: str, passages: Sequence[Encoded]) -> Gauge:
+        starts = range(-1, self.depth)
+        return self._once((name, self.bench.positions), lambda: Gauge(self.bench, passages, starts))
 
     def _deciding(self) -> Rehearsal:
         examples = self.selection or sample(self.training, SELECTION)

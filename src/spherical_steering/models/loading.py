@@ -59,6 +59,15 @@ def load_model(
     return model, tokenizer
 
 
+def check_exists(name: str, trust_remote_code: bool) -> None:
+    """For a model that is loaded only at the end of a long job."""
+    try:
+        transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise SteeringError(f"Cannot find the model {name!r}: {reason}") from error
+
+
 def silence_progress() -> None:
     """transformers draws its bars into logs as well as terminals."""
     logging.disable_progress_bar()

@@ -98,6 +98,10 @@ def comparison_facts(compared: "Compared") -> dict[str, str]:
 
 def result_table(result: "Result") -> Table:
     rows = [[name, *cells(change)] for name, change in result.measures.items()]
+    rows += [
+        ["Pairs won", *cells(result.summed.pairs)],
+        ["Pairs won, per token", *cells(result.normalised.pairs)],
+    ]
     for row in rows if result.published else ():
         own = result.published.get(row[0])
         row.append(f"{own[0]:.1f} → {own[1]:.1f}" if own else "")
@@ -114,10 +118,10 @@ def result_facts(result: "Result") -> dict[str, str]:
         "Method": f"{result.method}, under the {result.protocol} protocol, seed {result.seed}",
     }
     for fold in result.folds:
-        own = fold.summed if result.benchmark == "truthfulqa" else fold.normalised
         verdict = f", verdict {fold.report.verdict}" if fold.report else ""
         fitted = f"{fold.fitted_on} questions, layers {fold.layers}"
-        facts[f"Fold {fold.fold}"] = f"fitted on {fitted}, gain {gain(own.mc1)}{verdict}"
+        gains = f"MC1 {gain(fold.summed.mc1)}, per token {gain(fold.normalised.mc1)}"
+        facts[f"Fold {fold.fold}"] = f"fitted on {fitted}, {gains}{verdict}"
     facts["Tokens steered"] = f"{result.steered_share:.1%}"
     if result.open_ended is not None:
         facts["Judge"] = f"{result.open_ended.judged} questions, by {result.open_ended.judge}"

@@ -25,7 +25,6 @@ from spherical_steering.evaluation.verdict import draw_verdict
 from spherical_steering.geometry.operator import Operators
 from spherical_steering.learning.budget import DEFAULT_BUDGET
 from spherical_steering.learning.checkpoint import Checkpoint
-from spherical_steering.learning.damage import measure_damage
 from spherical_steering.learning.study import Study
 from spherical_steering.methods.method import Method
 from spherical_steering.methods.registry import as_searched, compared_methods
@@ -189,7 +188,7 @@ def _finish(
     seconds, shared = time.perf_counter() - start, study.shared.seconds - before
 
     def measure() -> dict[str, Any]:
-        (harm,) = measure_damage(setting.bench.runner, setting.neutral.judging, operators, where)
+        (harm,) = study.gauge("judging", setting.neutral.judging).measure(operators)
         steps = decoding_seconds(setting.structure, operators, where, DECODING_STEPS)
         held_out = setting.renderer.examples(members(split[1]))
         return {
