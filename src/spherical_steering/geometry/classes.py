@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from spherical_steering.geometry.operator import opening
-from spherical_steering.geometry.sphere import TINY, bearing, dot, perpendicular, travel, unit
+from spherical_steering.geometry.sphere import TINY, bearing, dot, perpendicular, unit
 from spherical_steering.geometry.turning import Aimed, Turn
 
 MOST_STEPS = 16
@@ -52,10 +51,11 @@ class ClassRotation(Aimed):
         return linear(point, self.probes).softmax(-1)
 
     def _step(self, chances: Tensor, chosen: Tensor, size: Tensor) -> Tensor:
-        doubt = 1 - 2 * dot(chances, chosen)
-        return (
-            size * (opening(doubt, self.beta) if self.gated else torch.ones_like(doubt))
-        ).clamp_max(1)
+        """The paper's opening at δ = 1 - 2p, in the fewest operations."""
+        if not self.gated:
+            return size.expand_as(chances[..., :1]).clamp_max(1)
+        shut = dot(chances, chosen)
+        return torch.addcmul(size, size, shut, value=-2 / (1 - self.beta)).clamp(0, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,14 +77,14 @@ class ClassFlow(ClassRotation):
 
     def plan(self, hidden: Tensor, point: Tensor, strength: Tensor) -> Turn:
         chosen, size = self._chosen(strength)
-        at, total, one = point, torch.zeros_like(point[..., :1]), point.new_ones(())
+        at, total = point, torch.zeros_like(point[..., :1])
         for _ in range(self.steps):
             chances = self._chances(at)
-            step, pull = (
-                self._step(chances, chosen, size) / self.steps,
-                (chosen - chances) @ self.target,
-            )
-            at = travel(at, one, unit(pull - dot(pull, at) * at), step * (math.pi / 2))
-            total = total + step
+            step, pull = self._step(chances, chosen, size), (chosen - chances) @ self.target
+            turn = step * (math.pi / 2 / self.steps)
+            way = unit(torch.addcmul(pull, dot(pull, at), at, value=-1))
+            at, total = torch.addcmul(at * turn.cos(), way, turn.sin()), total + step
         heading, angle = bearing(point, at, dot(point, at), self._detour)
-        return Turn(dot(point, chosen @ self.target), total, angle * (total > 0), heading)
+        return Turn(
+            dot(point, chosen @ self.target), total / self.steps, angle * (total > 0), heading
+        )

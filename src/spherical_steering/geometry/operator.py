@@ -27,12 +27,8 @@ class Gate:
 
     def opening(self, cosine: Tensor, sign: Tensor) -> Tensor:
         """From 0, shut, to 1. A negative sign swaps the two classes."""
-        return opening(torch.tanh((cosine - self.centre) * (sign * -self.kappa)), self.beta)
-
-
-def opening(doubt: Tensor, beta: float) -> Tensor:
-    """`doubt` runs from -1, where a token is surely of the wanted class, to 1."""
-    return ((doubt - beta) / (1 - beta)).relu()
+        doubt = torch.tanh((cosine - self.centre) * (sign * -self.kappa))
+        return ((doubt - self.beta) / (1 - self.beta)).relu()
 
 
 def calibrated(cosines: Tensor) -> tuple[float, float]:
