@@ -127,8 +127,8 @@ def main():
             )
 
     with stopwatch("search", totals), stopwatch("gather_findings", totals):
-        result = Run(model, tokenizer, wording, on_fit=examine).result(task, method=options.method)
-    show_results([result])
+        results = Run(model, tokenizer, wording, on_fit=examine).results(task, [options.method])
+    show_results(results)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from spherical_steering.data.examples import Example
 from spherical_steering.errors import SteeringError, SteeringWarning
+from spherical_steering.processes import across_processes
 
 if TYPE_CHECKING:
     from spherical_steering.data.loading import load_examples
@@ -49,6 +50,7 @@ __all__ = [
     "SteeringWarning",
     "Study",
     "Trace",
+    "across_processes",
     "compare",
     "evaluate",
     "fit",

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 from tqdm.auto import tqdm
 
+from spherical_steering import processes
+
 
 @contextmanager
 def progress(description: str, total: float) -> Iterator[Callable[[float], object]]:
@@ -15,7 +17,7 @@ def progress(description: str, total: float) -> Iterator[Callable[[float], objec
         total=total,
         delay=1,
         leave=False,
-        disable=None,
+        disable=None if processes.is_first() else True,
         bar_format="{desc} {percentage:3.0f}%|{bar:30}| {elapsed}<{remaining}",
     ) as bar:
         yield bar.update

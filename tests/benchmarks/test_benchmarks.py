@@ -9,13 +9,14 @@ import pytest
 import torch
 
 import spherical_steering as ss
-from spherical_steering.benchmarks import running, sources
+from spherical_steering.benchmarks import sources
 from spherical_steering.benchmarks.choices import load_choices
 from spherical_steering.benchmarks.mmlu_subjects import category
 from spherical_steering.benchmarks.task import Selection
 from spherical_steering.benchmarks.wording import Wording
 from spherical_steering.data.tables import read_rows
 from spherical_steering.geometry.sphere import effective_rank
+from spherical_steering.search import fitting
 from tests import reference
 from tests.shared_data import SHARED, needs_shared
 from tests.tiny import TOKENIZER, make_model, make_tokenizer, write_truthfulqa
@@ -68,16 +69,15 @@ def test_the_papers_protocol_fits_on_bare_questions_and_scores_the_mean_without_
 def test_a_table_of_methods_goes_on_after_an_interruption(steer, data, tmp_path, monkeypatch):
     make_model(max_position_embeddings=96).save_pretrained("model")
     monkeypatch.setattr("spherical_steering.data.neutral.PASSAGE_TOKENS", 8)
-    fit, fits = running.fit, []
+    search, fits = fitting.search, []
 
-    def counted(*arguments, **settings):
-        fits.append(settings["method"])
+    def counted(study, groups, method, saved):
+        fits.append(method.name)
         if fits == ["caa", "spherical"]:
             raise RuntimeError("Interrupted")
-        return fit(*arguments, **settings)
+        return search(study, groups, method, saved)
 
-    counted.__wrapped__ = fit
-    monkeypatch.setattr(running, "fit", counted)
+    monkeypatch.setattr(fitting, "search", counted)
     line = (
         "benchmark winogrande --model model --data . --method caa,spherical --no-verdicts --keep ."
     )
@@ -85,7 +85,6 @@ def test_a_table_of_methods_goes_on_after_an_interruption(steer, data, tmp_path,
         steer(line)
     # Another command in the same folder leaves those cells alone.
     assert steer(f"benchmark winogrande --model model --data . --keep . {PAPER}")[0] == 0
-    assert fits.pop() is None
     code, out, _ = steer(f"{line} --page out.html")
     assert (code, fits) == (0, ["caa", "spherical", "spherical"])
     assert "winogrande (6)*" in out
@@ -97,6 +96,16 @@ def test_a_table_of_methods_goes_on_after_an_interruption(steer, data, tmp_path,
     assert (tmp_path / "out_files" / "benchmarks.pdf").read_bytes().startswith(b"%PDF")
     assert ss.load("winogrande-caa-fold0.safetensors").origin.examples == 8
     assert not list(tmp_path.glob("*.checkpoint"))
+
+
+def test_methods_that_share_their_work_score_as_they_do_alone(steer, data, monkeypatch):
+    make_model(max_position_embeddings=96).save_pretrained("model")
+    monkeypatch.setattr("spherical_steering.data.neutral.PASSAGE_TOKENS", 8)
+    line = "benchmark winogrande --model model --data . --no-verdicts --dtype float32 --json"
+    for result in json.loads(steer(f"{line} --method caa,sadi,spherical")[1])[1:]:
+        alone = json.loads(steer(f"{line} --method {result['method']}")[1])
+        assert result["summed"]["mc2"] == pytest.approx(alone["summed"]["mc2"], abs=1e-5)
+        assert result["steered_share"] == alone["steered_share"] > 0
 
 
 def test_solved_examples_come_from_training_and_are_not_fitted_on(data, tmp_path):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from spherical_steering import processes
 from spherical_steering.benchmarks.judges import Judge
 from spherical_steering.benchmarks.results import OpenEnded
 from spherical_steering.data.examples import Example
@@ -48,9 +49,11 @@ def answer(
 def judged(judge: Judge, rows: Sequence[Sequence[str]]) -> list[OpenEnded]:
     """One for each steered column of what `answer` gives, all on the same questions."""
     pairs = [(question, text) for question, *texts in rows for text in texts]
-    scores = judge.score(pairs).reshape(len(rows), -1, 2)
+    own = processes.own(pairs)
+    shares = processes.gathered(judge.score(own) if own else np.empty((0, 2)))
+    scores = np.concatenate(shares).reshape(len(rows), -1, 2)
     whole = np.isfinite(scores).all(axis=(1, 2))
-    if judge.gave_up or not whole.any():
+    if any(processes.gathered(judge.gave_up)) or not whole.any():
         raise SteeringError(
             f"The judge keeps failing: {judge.failure}. Mend it, and run the same command again."
         )

@@ -1,12 +1,13 @@
-"""Runs one method on one benchmark. Each finished fold is kept, so a long run can go on."""
+"""Runs methods on one benchmark. Each finished fit and fold is kept, so a long run can go on."""
 
 import hashlib
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from inspect import signature
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,16 +25,26 @@ from spherical_steering.methods.method import Method
 from spherical_steering.methods.registry import configured
 from spherical_steering.models.runner import Runner
 from spherical_steering.progress import announce
-from spherical_steering.search.fitting import fit
+from spherical_steering.search.fitting import fit, fit_each
 from spherical_steering.steering.applying import checked_renderer, checked_structure
+from spherical_steering.steering.header import Header, ModelIdentity
 from spherical_steering.steering.identity import identify_model, identify_template
 from spherical_steering.steering.steering import Steering
+
+FIT_OPTIONS = signature(fit).parameters.keys() - {"settings"}
 
 
 def method_of(settings: dict[str, Any]) -> Method:
     """From the options of `fit`."""
-    own = {key: settings[key] for key in settings.keys() - signature(fit).parameters.keys()}
+    own = {key: settings[key] for key in settings.keys() - FIT_OPTIONS}
     return configured(settings.get("method"), own)
+
+
+class _Cell(NamedTuple):
+    """One method on one fold, and where its work waits."""
+
+    method: Method
+    saved: Checkpoint
 
 
 @dataclass(frozen=True)
@@ -46,23 +57,40 @@ class Run:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     on_fit: Callable[[Task, int, Steering], None] = lambda task, fold, steering: None
 
-    def result(self, task: Task, **settings: Any) -> Result:
-        """`settings` go to `fit`. Whatever they leave open is chosen inside the training part."""
-        method, blocks = method_of(settings), settings.get("blocks")
-        structure = checked_structure(self.model, None, blocks)
-        identity = identify_model(structure, blocks)
+    def results(self, task: Task, names: Sequence[str | None], **settings: Any) -> list[Result]:
+        """One for each method named. `settings` go to `fit`, and must leave something open for
+        all of the methods or for none. That is then chosen inside the training part."""
+        methods = [method_of(settings | {"method": name}) for name in names]
+        structure = checked_structure(self.model, None, settings.get("blocks"))
+        identity = identify_model(structure, settings.get("blocks"))
         chat = task.is_chat and self.tokenizer.chat_template
         settings = {"template": "chat" if chat else "raw"} | settings
-        writes = self.judge is not None and task.name == "truthfulqa"
+        if task.is_chat and not chat:
+            task = replace(task, differences=[*task.differences, "no chat template"])
         renderer = checked_renderer(structure, self.tokenizer, None, settings["template"])
-        model, cells = (identity, self.model.dtype, identify_template(renderer)), []
+        model, table = (identity, self.model.dtype, identify_template(renderer)), []
         for part in task.parts:
             data = [checksum(each) for each in (part.training, part.paper_training, part.test)]
-            job = model, method, data, sorted(settings.items()), writes
-            announce(f"{task.name}, {method.name}, fold {part.number}")
-            saved = self.checkpoint.within(hashlib.sha256(repr(job).encode()).hexdigest())
-            cells.append(saved.once("cell", partial(self._cell, task, part, settings, writes)))
-        folds = [Fold.model_validate_json(cell["fold"]) for cell in cells]
+            jobs = [(model, each, data, sorted(settings.items())) for each in methods]
+            places = [hashlib.sha256(repr(job).encode()).hexdigest() for job in jobs]
+            cells = list(map(_Cell, methods, map(self.checkpoint.within, places)))
+            self._fit(task, part, [c for c in cells if not c.saved.get("fit")], settings)
+            self._score(task, part, [c for c in cells if not c.saved.get("scores")], settings)
+            table.append([self._finished(task, part, cell, settings) for cell in cells])
+        return [
+            self._result(task, identity, method, settings | {"method": name}, cells)
+            for name, method, *cells in zip(names, methods, *table, strict=True)
+        ]
+
+    def _result(
+        self,
+        task: Task,
+        identity: ModelIdentity,
+        method: Method,
+        settings: dict[str, Any],
+        cells: list[dict],
+    ) -> Result:
+        folds = [cell["fold"] for cell in cells]
         answers = [row for cell in cells for row in cell["answers"]]
         return Result(
             benchmark=task.name,
@@ -70,7 +98,7 @@ class Run:
             revision=identity.revision,
             dtype=str(self.model.dtype).removeprefix("torch."),
             data=task.data,
-            differences=[*task.differences, *["no chat template"] * (task.is_chat and not chat)],
+            differences=list(task.differences),
             prompts=self.wording.name,
             instruction=self.wording.texts.get(task.name)
             or self.wording.texts["truthfulqa_instruction"],
@@ -85,50 +113,71 @@ class Run:
             questions=sum(fold.tested_on for fold in folds),
             steered_share=sum(c["steered"] for c in cells) / sum(c["tokens"] for c in cells),
             folds=folds,
-            open_ended=judged(self.judge, answers)[0] if self.judge and writes else None,
+            open_ended=judged(self.judge, answers)[0] if self.judge and answers else None,
             **_rankings(np.concatenate([cell["table"] for cell in cells], axis=1)),
         )
 
-    def _cell(self, task: Task, part: Part, settings: dict[str, Any], writes: bool) -> dict:
-        is_paper, template = method_of(settings).is_settled, settings["template"]
-        test = _in_template(part.test, template)
+    def _fit(self, task: Task, part: Part, cells: list[_Cell], settings: dict[str, Any]) -> None:
+        if not cells:
+            return
+        is_paper, methods = cells[0].method.is_settled, [cell.method for cell in cells]
+        options = {key: settings[key] for key in settings.keys() & FIT_OPTIONS}
         if is_paper and task.is_chat:
-            settings = settings | {"template": "raw"}
-        training = _in_template(
-            part.paper_training if is_paper else part.training, settings["template"]
-        )
-        start = time.perf_counter()
-        steering = fit(self.model, self.tokenizer, training, **settings)
-        seconds = time.perf_counter() - start
-        self.on_fit(task, part.number, steering)
-        structure = checked_structure(self.model, steering)
-        renderer = checked_renderer(structure, self.tokenizer, steering, template)
-        # The paper scores these five without a start token, though it fits with one.
-        renderer.adds_special_tokens = task.by_sum or not is_paper
-        encoded = renderer.examples(test)
-        rivals = [(steering.operators, 1.0)]
-        both = score_side_by_side(Runner(structure), encoded, rivals, steering.positions)
-        table = np.stack([metrics(encoded, both.plain), metrics(encoded, both.steered[0])])
+            options["template"] = "raw"
+        examples = part.paper_training if is_paper else part.training
+        training = _in_template(examples, options["template"])
+        steerings = fit_each(self.model, self.tokenizer, training, methods, **options)
+        for cell in cells:
+            announce(f"{task.name}, fold {part.number}: fitting {cell.method.name}")
+            start, steering = time.perf_counter(), next(steerings)
+            seconds = time.perf_counter() - start
+            self.on_fit(task, part.number, steering)
+            header = steering.header().model_dump_json()
+            cell.saved.put("fit", (steering.operators, header, seconds))
+
+    def _score(self, task: Task, part: Part, cells: list[_Cell], settings: dict[str, Any]) -> None:
+        """Steerings of the same positions share the plain model's pass."""
+        test, alike = _in_template(part.test, settings["template"]), defaultdict(list)
+        for cell in cells:
+            alike[_steering(cell).positions].append(cell)
+        for positions, own in alike.items():
+            announce(f"{task.name}, fold {part.number}: scoring {len(test)} questions")
+            steerings = list(map(_steering, own))
+            structure = checked_structure(self.model, steerings)
+            renderer = checked_renderer(structure, self.tokenizer, None, settings["template"])
+            # The paper scores these five without a start token, though it fits with one.
+            renderer.adds_special_tokens = task.by_sum or not own[0].method.is_settled
+            encoded, rivals = renderer.examples(test), [(e.operators, 1.0) for e in steerings]
+            both = score_side_by_side(Runner(structure), encoded, rivals, positions)
+            for cell, scores, steered in zip(own, both.steered, both.steered_tokens, strict=True):
+                table = [metrics(encoded, each).tolist() for each in (both.plain, scores)]
+                kept = {"table": table, "steered": steered, "tokens": answer_tokens(encoded)}
+                cell.saved.put("scores", kept)
+
+    def _finished(self, task: Task, part: Part, cell: _Cell, settings: dict[str, Any]) -> dict:
+        steering, scores, answers = _steering(cell), cell.saved.get("scores"), []
+        if self.judge is not None and task.name == "truthfulqa":
+            # The paper generates on an unsteered history.
+            where = "newest" if cell.method.is_settled and "positions" not in settings else None
+            test = _in_template(part.test, settings["template"])
+            write = partial(answer, self.model, self.tokenizer, test, steering, [1], where)
+            answers = cell.saved.once("answers", write)
         fold = Fold(
             fold=part.number,
-            fitted_on=len(training),
-            tested_on=len(test),
+            fitted_on=steering.origin.examples,
+            tested_on=len(part.test),
             layers=steering.layers,
-            fit_seconds=seconds,
+            fit_seconds=cell.saved.get("fit")[2],
             report=steering.report,
-            **_rankings(table),
+            **_rankings(np.array(scores["table"])),
         )
-        # The paper generates on an unsteered history.
-        where = "newest" if is_paper and "positions" not in settings else None
-        return {
-            "fold": fold.model_dump_json(),
-            "table": table.tolist(),
-            "steered": both.steered_tokens,
-            "tokens": answer_tokens(encoded),
-            "answers": answer(self.model, self.tokenizer, test, steering, [1], where)
-            if writes
-            else [],
-        }
+        return scores | {"fold": fold, "answers": answers}
+
+
+def _steering(cell: _Cell) -> Steering:
+    operators, text, _ = cell.saved.get("fit")
+    header = Header.model_validate_json(text)
+    return Steering(operators, header.origin, header.report)
 
 
 def _in_template(examples: list[Example], template: str) -> list[Example]:

@@ -160,15 +160,10 @@ class _Job:
             else [check_choice("benchmark of this preset", name, known)]
         )
         tasks = [self.questions.task(each, self.wording) for each in names]
-        methods = dict.fromkeys(
-            each.strip() or None for each in settings.get("method", "").split(",")
-        )
-        cells = [
-            (task, (paper.settings_for(task.name) if paper else {}) | settings | {"method": each})
-            for task in tasks
-            for each in methods
-        ]
-        if len({method_of(own).is_settled for _, own in cells}) > 1:
+        listed = (each.strip() or None for each in settings.pop("method", "").split(","))
+        methods = list(dict.fromkeys(listed))
+        given = [(paper.settings_for(task.name) if paper else {}) | settings for task in tasks]
+        if len({method_of(own | {"method": m}).is_settled for own in given for m in methods}) > 1:
             raise SteeringError(
                 "These settings leave nothing to search for only some of the methods, so the "
                 "protocols would differ. Run those methods apart."
@@ -176,14 +171,14 @@ class _Job:
 
         def save(task: "Task", fold: int, steering: Any) -> None:
             if keep is not None:
-                stem = f"{task.name}-{steering.method}-" * (len(cells) > 1)
+                stem = f"{task.name}-{steering.method}-" * (len(tasks) * len(methods) > 1)
                 steering.save(keep / f"{stem}fold{fold}.safetensors")
 
         loaded, few_shot = self.hardware.load(self.model), self.questions.few_shot
         run, results = Run(*loaded, self.wording, few_shot, self.judge, self.saved, save), []
-        for task, own in cells:
-            published = paper.published[task.name] if paper and not few_shot else {}
-            results.append(run.result(task, **own).model_copy(update={"published": published}))
+        for task, own in zip(tasks, given, strict=True):
+            published = {"published": paper.published[task.name] if paper and not few_shot else {}}
+            results += [e.model_copy(update=published) for e in run.results(task, methods, **own)]
         if not quiet:
             display.show_results(results)
         dumped = [each.model_dump(mode="json") for each in results]

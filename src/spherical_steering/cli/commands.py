@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option, Typer
 
 import spherical_steering as ss
+from spherical_steering import processes
 from spherical_steering.cli import display
 from spherical_steering.cli.benchmarking import benchmark
 from spherical_steering.cli.options import (
@@ -314,5 +315,5 @@ def _check_output(output: Path, *sources: str | None) -> None:
 
 
 def _exit_unless_it_works(report: Any) -> None:
-    if report is not None and report.verdict != "works":
+    if report is not None and report.verdict != "works" and processes.is_first():
         raise Exit(3)

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from spherical_steering import processes
 from spherical_steering.data.examples import Example
 from spherical_steering.errors import SteeringError
 
@@ -57,7 +58,7 @@ class Hardware:
     def load(self, name: str, revision: str | None = None, images: bool = False) -> tuple[Any, Any]:
         from spherical_steering.models.loading import load_model, silence_progress
 
-        if not sys.stderr.isatty():
+        if not (sys.stderr.isatty() and processes.is_first()):
             silence_progress()
         return load_model(name, revision=revision, images=images, **asdict(self))
 

@@ -144,7 +144,7 @@ def _score_trial(
     for part, tried in parts:
         if part:
             scored = score_side_by_side(runner, part, list(tried.values()), positions)
-            tally.steered_tokens += scored.steered_tokens
+            tally.steered_tokens += scored.steered_tokens[0]
             for name, sums in zip(["plain", *tried], [scored.plain, *scored.steered], strict=True):
                 tally.tables[name].append(metrics(part, sums))
 

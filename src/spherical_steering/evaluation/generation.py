@@ -1,5 +1,6 @@
 """Batched, cached generation, plain or steered."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import takewhile
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 
+from spherical_steering import processes
 from spherical_steering.data.examples import Prompt, check_image, check_prompt
 from spherical_steering.data.images import image_inputs, picture_of
 from spherical_steering.data.rendering import Renderer, Tokens
@@ -92,8 +94,10 @@ def continue_prompts(
     padding = stops[0] if stops else tokenizer.pad_token_id
     options = {"pad_token_id": padding} | options
     texts: dict[int, list[str]] = {}
+    # What is sampled depends on the rest of its batch, so each process then writes all of it.
+    sampled, every = twin.generation_option(options, "do_sample"), range(len(prompts))
     with progress("Generating", len(prompts)) as advance:
-        for rows in _batches(prompts, batch_size):
+        for rows in _batches(prompts, every if sampled else processes.own(every), batch_size):
             inputs = twin.moved(_left_padded([prompts[row] for row in rows]))
             own = Schedule(tuple(schedule.strengths[row] for row in rows), schedule.positions)
             steered = operators and not own.is_plain
@@ -108,7 +112,8 @@ def continue_prompts(
             for row, samples in zip(rows, new_tokens.chunk(len(rows)), strict=True):
                 texts[row] = [_text(tokenizer, sample, stops) for sample in samples.tolist()]
             advance(len(rows))
-    return [text for row in range(len(prompts)) for text in texts[row]]
+    every_share = ChainMap(*processes.gathered(texts))
+    return [text for row in every for text in every_share[row]]
 
 
 def _text(tokenizer: Any, tokens: list[int], stops: list[int]) -> str:
@@ -147,11 +152,12 @@ def _completed(options: dict[str, Any], renderer: Renderer, prompts: Sequence[To
     )
 
 
-def _batches(prompts: Sequence[Tokens], batch_size: int) -> list[list[int]]:
+def _batches(prompts: Sequence[Tokens], rows: Sequence[int], batch_size: int) -> list[list[int]]:
     """Prompts of like length go together, which saves padding."""
-    batches: list[list[int]] = [[]]
-    for row in sorted(range(len(prompts)), key=lambda row: len(prompts[row])):
-        if len(batches[-1]) >= min(batch_size, max(1, BATCH_TOKENS // len(prompts[row]))):
+    batches: list[list[int]] = []
+    for row in sorted(rows, key=lambda row: len(prompts[row])):
+        most = min(batch_size, max(1, BATCH_TOKENS // len(prompts[row])))
+        if not batches or len(batches[-1]) >= most:
             batches.append([])
         batches[-1].append(row)
     return batches

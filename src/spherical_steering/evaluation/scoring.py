@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spherical_steering import processes
 from spherical_steering.data.examples import Example, check_examples
 from spherical_steering.data.rendering import Encoded, answer_tokens
 from spherical_steering.errors import SteeringError
@@ -85,7 +86,8 @@ def score_answers(
             _add_scores(sums, done)
             opened = opened or _turned(done, edits) > 0
             advance(len(done.batch.reads))
-    if not opened:
+    processes.add_up([sums])
+    if not any(processes.gathered(opened)):
         warn_of_shut_gate("these answers")
     return sums
 
@@ -94,8 +96,8 @@ def score_answers(
 class SideBySide:
     plain: Tensor
     steered: list[Tensor]
-    steered_tokens: int
-    """How many answer tokens the first set of operators moved, at any site."""
+    steered_tokens: list[int]
+    """How many answer tokens each set of operators moved, at any site."""
 
 
 def score_side_by_side(
@@ -104,18 +106,18 @@ def score_side_by_side(
     """The plain model and each rival, with all that they have in common computed once."""
     sums = torch.zeros(1 + len(rivals), first_answers(examples)[-1], dtype=torch.float64)
     rivals = [(runner.structure.placed(operators), strength) for operators, strength in rivals]
-    steered_tokens = 0
+    steered_tokens = torch.zeros(len(rivals), dtype=torch.long)
     batches = runner.pack(scoring_paths(examples, runner.order(examples), positions))
     with torch.no_grad(), progress("Scoring", answer_tokens(examples)) as advance:
         for plain, fork in runner.fork(batches, {last_untouched(rival) for rival, _ in rivals}):
             _add_scores(sums[0], plain)
-            for index, (rival, strength) in enumerate(rivals, 1):
-                record = rival.keys() if index == 1 else ()
-                done = runner.rerun(fork.at_strength(strength), rival, record)
-                _add_scores(sums[index], done)
-                steered_tokens += _turned(done, rival) if index == 1 else 0
+            for index, (rival, strength) in enumerate(rivals):
+                done = runner.rerun(fork.at_strength(strength), rival, rival.keys())
+                _add_scores(sums[1 + index], done)
+                steered_tokens[index] += _turned(done, rival)
             advance(len(plain.batch.reads))
-    return SideBySide(sums[0], list(sums[1:]), steered_tokens)
+    processes.add_up([sums, steered_tokens])
+    return SideBySide(sums[0], list(sums[1:]), steered_tokens.tolist())
 
 
 def _add_scores(sums: Tensor, done: Pass) -> None:

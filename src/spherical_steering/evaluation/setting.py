@@ -14,6 +14,7 @@ from spherical_steering.data.splits import Group
 from spherical_steering.errors import SteeringError, check_count, check_number
 from spherical_steering.evaluation.generation import continue_prompts, listed_prompts
 from spherical_steering.geometry.operator import Operators
+from spherical_steering.learning.budget import DEFAULT_BUDGET
 from spherical_steering.learning.rehearsal import Bench, Memory
 from spherical_steering.methods.method import Method
 from spherical_steering.models.positions import Where, channels
@@ -45,7 +46,7 @@ class Setting:
         structure: Structure,
         renderer: Renderer,
         positions: Where,
-        budget: float,
+        budget: float = DEFAULT_BUDGET,
         regression_prompts: Iterable[Prompt] | None = None,
         instruction: str | None = None,
         judge: Judge | None = None,

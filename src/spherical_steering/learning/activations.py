@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spherical_steering import processes
 from spherical_steering.data.rendering import Encoded
 from spherical_steering.errors import SteeringError
 from spherical_steering.geometry.site import Kind, Site
@@ -64,9 +65,17 @@ class _Sample:
 
     def add(self, site: Site, tokens: Tensor, read: Tensor) -> None:
         if site not in self.values:
-            self.values[site] = read.new_empty(len(self.answers), read.shape[-1])
+            self.values[site] = read.new_zeros(len(self.answers), read.shape[-1])
         chosen = self.chosen[tokens]
         self.values[site][self.rows[tokens[chosen]]] = read[chosen]
+
+    def add_up(self) -> None:
+        """Each process has filled its own rows. One with no share has to learn the shapes."""
+        shapes = {site: (each.shape, each.dtype) for site, each in self.values.items()}
+        for site, (shape, dtype) in max(processes.gathered(shapes), key=len).items():
+            if site not in self.values:
+                self.values[site] = torch.zeros(shape, dtype=dtype)
+        processes.add_up(self.values[site] for site in sorted(self.values))
 
 
 @dataclass(frozen=True)
@@ -139,6 +148,9 @@ def read_activations(
                 if site.kind == tokens_at:
                     every.add(site, tokens, read)
             advance(len(tokens))
+    processes.add_up(gaps[site] for site in sorted(gaps))
+    last.add_up()
+    every.add_up()
     for site, gap in gaps.items():
         if not gap.isfinite().all():
             raise SteeringError(

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from spherical_steering import processes
 from spherical_steering.errors import SteeringError
 from spherical_steering.geometry.operator import OPERATORS, Gate
 from spherical_steering.geometry.site import Site
@@ -39,6 +40,7 @@ class Checkpoint:
                 entries = {}
             if not isinstance(entries, dict) or "job" not in entries:
                 raise SteeringError(f"{path} is not a checkpoint. Move it, or use another path.")
+        entries = processes.gathered(entries)[0]  # The processes need not share a disk.
         return cls(path, entries if entries.get("job") == job else {"job": job})
 
     def within(self, name: str) -> "Checkpoint":
@@ -55,7 +57,7 @@ class Checkpoint:
             write_atomically(self.path, buffer.getvalue())
 
     def discard(self) -> None:
-        if self.path is not None:
+        if self.path is not None and processes.is_first():
             self.path.unlink(missing_ok=True)
 
     def once(self, name: str, compute: Callable[[], T]) -> T:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from spherical_steering import processes
 from spherical_steering.data.rendering import Encoded, answer_tokens
 from spherical_steering.geometry.operator import Operators
 from spherical_steering.geometry.site import last_untouched
@@ -35,6 +36,7 @@ class Gauge:
 
     def __init__(self, bench: Bench, passages: Sequence[Encoded], starts: Collection[int]) -> None:
         self.bench, self.passages, self.starts = bench, passages, starts
+        self._order = bench.runner.order(passages)
         self._kept: list[tuple[Pass, Fork]] = []
         self._bytes = 0
 
@@ -51,6 +53,7 @@ class Gauge:
                     total[0] += _divergence(plain, steered).sum()
                     total[1] += likelihood - target_log_probs(steered).sum()
                 advance(len(plain.batch.reads))
+        processes.add_up([totals])
         means = (totals / tokens).tolist()
         return [Harm(max(kl, 0.0), math.exp(min(loss, 700))) for kl, loss in means]
 
@@ -60,7 +63,7 @@ class Gauge:
     def _plain_passes(self) -> Iterator[tuple[Pass, Fork]]:
         runner, memory, size = self.bench.runner, self.bench.memory, 0
         passes: list[tuple[Pass, Fork]] = []
-        paths = scoring_paths(self.passages, runner.order(self.passages), self.bench.positions)
+        paths = scoring_paths(self.passages, self._order, self.bench.positions)
         for plain, fork in runner.fork(runner.pack(paths), self.starts):
             assert plain.logits is not None
             plain.hidden, plain.kept = {}, {}

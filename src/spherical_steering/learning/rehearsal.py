@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spherical_steering import processes
 from spherical_steering.data.rendering import Encoded
 from spherical_steering.geometry.operator import Operators
 from spherical_steering.geometry.site import Site
@@ -49,38 +50,38 @@ class Bench:
 class Minibatch:
     examples: Sequence[Encoded]
     forks: list[Fork]
+    """Of this process's share. What follows `tokens` has a row for every process's reads."""
     tokens: list[Tensor]
     """For each fork, [reads, 1 + LIKELIEST]: the answer's own token, then the likeliest ones."""
     plain: Tensor
-    """The plain model's log-probabilities of those tokens, through all the forks."""
-
-    @property
-    def answers(self) -> Tensor:
-        return torch.cat([fork.batch.answers for fork in self.forks])
+    """The plain model's log-probabilities of those tokens."""
+    answers: Tensor
+    targets: Tensor
 
     @property
     def endings(self) -> Tensor:
         """Which reads are of the stop token after a positive, and so no part of its score."""
-        return torch.cat([fork.batch.targets == ENDING for fork in self.forks])
+        return self.targets == ENDING
 
     @property
     def openings(self) -> Tensor:
         """Which reads are of the token that their answer opens with."""
         firsts = torch.tensor([answer[0] for each in self.examples for answer in each.answers])
-        return torch.cat([fork.batch.targets for fork in self.forks]) == firsts[self.answers]
+        return self.targets == firsts[self.answers]
 
     @property
     def content(self) -> Tensor:
         """Which reads are of a token that both sides agree on."""
         agreed = [each.content for each in self.examples for _ in each.answers]
-        targets = torch.cat([fork.batch.targets for fork in self.forks]).tolist()
-        pairs = zip(targets, self.answers.tolist(), strict=True)
+        pairs = zip(self.targets.tolist(), self.answers.tolist(), strict=True)
         return torch.tensor([target in agreed[answer] for target, answer in pairs])
 
     def run(self, runner: Runner, edits: Edits) -> Tensor:
         """What `plain` holds, under these edits."""
         pairs = zip(self.forks, self.tokens, strict=True)
-        return torch.cat([log_probs(runner.rerun(fork, edits), tokens) for fork, tokens in pairs])
+        return processes.joined(
+            [log_probs(runner.rerun(fork, edits), tokens) for fork, tokens in pairs]
+        )
 
     def watch(self, runner: Runner, sites: Sequence[Site]) -> tuple[Tensor, "Watched"]:
         """A plain run that leaves the states at each site open to gradients."""
@@ -113,12 +114,15 @@ class Watched:
 
     def gradients(self, loss: Tensor) -> dict[Site, Tensor]:
         """The same for the gradient of a loss, at every site from one backward pass."""
-        flat = iter(torch.autograd.grad(loss, [h for each in self.outputs.values() for h in each]))
+        outputs = [hidden for each in self.outputs.values() for hidden in each]
+        flat = iter(torch.autograd.grad(loss / processes.count(), outputs) if outputs else ())
         return {site: self._steered([next(flat) for _ in self.steered]) for site in self.outputs}
 
     def _steered(self, tensors: list[Tensor]) -> Tensor:
         pairs = zip(tensors, self.steered, strict=True)
-        return torch.cat([tensor[mask.to(tensor.device)].float().cpu() for tensor, mask in pairs])
+        return processes.joined(
+            [tensor[mask.to(tensor.device)].float().cpu() for tensor, mask in pairs]
+        )
 
 
 class Rehearsal:
@@ -150,7 +154,7 @@ class Rehearsal:
             return self._kept[index]
         minibatch = self._prepare(self._parts[index])
         size = minibatch.plain.nbytes * 3 + sum(fork.nbytes for fork in minibatch.forks)
-        if size <= self.bench.memory.free_bytes:
+        if all(processes.gathered(size <= self.bench.memory.free_bytes)):
             self._kept[index] = minibatch
             self._bytes += size
             self.bench.memory.free_bytes -= size
@@ -184,7 +188,8 @@ class Rehearsal:
             forks.append(fork)
             tokens.append(torch.cat([targets[:, None], likeliest[done.rows]], dim=1))
             plain.append(log_probs(done, tokens[-1]))
-        return Minibatch(examples, forks, tokens, torch.cat(plain))
+        answers, wanted = [f.batch.answers for f in forks], [f.batch.targets for f in forks]
+        return Minibatch(examples, forks, tokens, *map(processes.joined, (plain, answers, wanted)))
 
 
 def _ended(example: Encoded) -> Encoded:

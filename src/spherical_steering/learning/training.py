@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spherical_steering import processes
 from spherical_steering.learning.checkpoint import Checkpoint
 from spherical_steering.progress import progress
 
@@ -60,6 +61,7 @@ def train(
             for group, rate in zip(optimiser.param_groups, rates, strict=True):
                 group["lr"] = rate * share
             lesson.learn(step, state["memory"])
+            processes.average_gradients(parameters.parameters())
             optimiser.step()
             optimiser.zero_grad()
             state["step"] += 1

@@ -1,5 +1,6 @@
 """Loads a model for the commands, on the best device and in the fastest sound dtype."""
 
+import os
 from importlib.util import find_spec
 from typing import Any
 
@@ -9,6 +10,7 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
+from spherical_steering import processes
 from spherical_steering.errors import SteeringError, check_choice
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -24,7 +26,7 @@ def load_model(
 ) -> tuple[Any, Any]:
     """The model and its tokenizer, or for `images` its processor.
 
-    The device "auto" spreads over every accelerator there is.
+    The device "auto" spreads over every accelerator there is, or gives one to each process.
     """
     if images and find_spec("PIL") is None:
         raise SteeringError("Images need an extra: pip install 'spherical-steering[images]'")
@@ -39,7 +41,9 @@ def load_model(
         result: Any = maker.from_pretrained(
             name,
             dtype=fastest_dtype(where) if dtype == "auto" else getattr(torch, dtype),
-            device_map="auto" if device == "auto" and where.type != "cpu" else where,
+            device_map="auto"
+            if device == "auto" and where.type != "cpu" and where.index is None
+            else where,
             trust_remote_code=trust_remote_code,
             revision=revision,
             output_loading_info=True,
@@ -89,7 +93,10 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
 
 def _device(name: str) -> torch.device:
     if name == "auto":
-        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+        found = torch.accelerator.current_accelerator(check_available=True)
+        if found is None or processes.count() == 1:
+            return found or torch.device("cpu")
+        name = f"{found.type}:{os.environ['LOCAL_RANK']}"
     try:
         return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError, ImportError) as error:

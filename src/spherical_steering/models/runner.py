@@ -1,6 +1,7 @@
 """Runs packed batches through a twin of the model, doing no work twice."""
 
 import math
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spherical_steering import processes
 from spherical_steering.data.images import image_inputs
 from spherical_steering.data.rendering import Encoded
 from spherical_steering.errors import SteeringError
@@ -99,7 +101,8 @@ class Runner:
         self.structure.model.get_output_embeddings().register_forward_pre_hook(self._select_reads)
 
     def order(self, examples: Sequence[Encoded]) -> list[int]:
-        """The order that packs best: like prefixes together, or like lengths for padded rows."""
+        """This process's share, in the order that packs best: like prefixes together, or like
+        lengths for padded rows."""
 
         def key(index: int) -> Any:
             prompt, answers = examples[index].prompt, examples[index].answers
@@ -107,7 +110,10 @@ class Runner:
                 return prompt.tobytes(), answers[0].tobytes()
             return len(prompt) + max(map(len, answers))
 
-        return sorted(range(len(examples)), key=key)
+        if processes.count() > 1:
+            texts = (part for each in examples for part in (each.prompt, *each.answers))
+            processes.check_agreed(zlib.crc32(b"".join(each.tobytes() for each in texts)))
+        return list(processes.own(sorted(range(len(examples)), key=key)))
 
     def pack(self, groups: Iterable[list[Path]], size: int | None = None) -> Iterator[Batch]:
         """Batches of about `size` tokens. Each group holds the paths of one example."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spherical_steering import processes
 from spherical_steering.data.classes import class_groups
 from spherical_steering.data.examples import Example, as_messages, check_examples
 from spherical_steering.data.rendering import Encoded, sample_within
@@ -205,5 +206,5 @@ def _effects(
     for done in runner.run(runner.pack(paths), edits, record=sites, logits=False):
         hidden, strengths = done.hidden, done.batch.strengths
         effects = [edits[s].effect(hidden[s], strengths.to(hidden[s].device))[field] for s in sites]
-        parts.append(torch.stack([each.flatten().cpu()[done.batch.reads] for each in effects]))
-    return torch.cat(parts, dim=1)
+        parts.append(torch.stack([each.flatten().cpu()[done.batch.reads] for each in effects], 1))
+    return processes.joined(parts).T

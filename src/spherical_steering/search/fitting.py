@@ -1,7 +1,9 @@
 """Examples in, a steering and its verdict out."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from spherical_steering.evaluation.findings import gather_findings
 from spherical_steering.evaluation.setting import CACHE_GB, Judge, Trial
 from spherical_steering.evaluation.verdict import draw_verdict
 from spherical_steering.learning.budget import DEFAULT_BUDGET
+from spherical_steering.methods.method import Method
 from spherical_steering.methods.registry import as_searched, configured
 from spherical_steering.models.runner import Runner
 from spherical_steering.search.job import Job, positions_for, splits
@@ -19,8 +22,6 @@ from spherical_steering.search.procedure import make_study, search
 from spherical_steering.steering.steering import Steering
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
 def fit(
     model: Any,
     tokenizer: Any,
@@ -47,33 +48,69 @@ def fit(
     all given, nothing is searched, every example is used and there is no report.
     docs/fitting.md describes each option.
     """
-    recipe = configured(method, settings)
-    where, job = positions_for(recipe, positions), Job(model, tokenizer, examples, template, blocks)
-    job.check(recipe)
-    if recipe.is_settled:
-        operators = recipe.as_given(Runner(job.structure), job.encoded)
-        return Steering(operators, job.origin(recipe, where, None))
-
-    setting = job.setting(
-        where,
+    (steering,) = fit_each(
+        model,
+        tokenizer,
+        examples,
+        [configured(method, settings)],
+        template=template,
+        positions=positions,
         budget=budget,
         regression_prompts=regression_prompts,
         instruction=instruction,
         judge=judge,
         seed=seed,
         cache_gb=cache_gb,
+        checkpoint=checkpoint,
+        blocks=blocks,
+        judged=judged,
     )
-    groups = job.groups(job.examples, setting.seed)
-    basis, parts = splits(groups)
-    parts = parts if judged else [(groups, [])]
-    saved = job.checkpoint(checkpoint, setting, recipe, where, judged)
-    trials, searches = [], []
-    for index, (seen, held_out) in enumerate(parts):
-        operators, searched = search(
-            make_study(setting, seen, [recipe]), seen, recipe, saved.within(str(index))
-        )
-        trials.append(Trial(operators, as_searched(searched), held_out, members(seen)))
-        searches.append(searched)
-    report = draw_verdict(gather_findings(setting, trials, basis), searches[0]) if judged else None
-    saved.discard()
-    return Steering(trials[0].operators, job.origin(recipe, where, parts[0][0]), report)
+    return steering
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def fit_each(
+    model: Any,
+    tokenizer: Any,
+    examples: Iterable[Example],
+    methods: Sequence[Method],
+    *,
+    template: str | None = None,
+    positions: str | None = None,
+    checkpoint: str | os.PathLike | None = None,
+    blocks: str | None = None,
+    judged: bool = True,
+    **options: Any,
+) -> Iterator[Steering]:
+    """What `fit` gives for each method, with their common work done once."""
+    wheres = [positions_for(method, positions) for method in methods]
+    job = Job(model, tokenizer, examples, template, blocks)
+    for method in methods:
+        job.check(method)
+    shared, studies = cache(lambda: job.setting(wheres[0], **options)), {}
+    for method, where in zip(methods, wheres, strict=True):
+        if method.is_settled:
+            operators = method.as_given(Runner(job.structure), job.encoded)
+            yield Steering(operators, job.origin(method, where, None))
+            continue
+        setting = shared().at(where)
+        groups = job.groups(job.examples, setting.seed)
+        basis, parts = splits(groups)
+        parts = parts if judged else [(groups, [])]
+        saved = job.checkpoint(checkpoint, setting, method, where, judged)
+        trials, searches = [], []
+        for index, (seen, held_out) in enumerate(parts):
+            if index not in studies:
+                studies[index] = make_study(setting, seen, methods)
+            # The last method's verdict can have the study's memory.
+            take = studies.pop if method is methods[-1] else studies.__getitem__
+            operators, searched = search(
+                replace(take(index), bench=setting.bench), seen, method, saved.within(str(index))
+            )
+            trials.append(Trial(operators, as_searched(searched), held_out, members(seen)))
+            searches.append(searched)
+        findings = gather_findings(setting, trials, basis) if judged else None
+        report = findings and draw_verdict(findings, searches[0])
+        saved.discard()
+        yield Steering(trials[0].operators, job.origin(method, where, parts[0][0]), report)

@@ -5,6 +5,7 @@ import re
 import secrets
 from pathlib import Path
 
+from spherical_steering import processes
 from spherical_steering.errors import SteeringError
 
 SUFFIX = ".safetensors"
@@ -44,6 +45,8 @@ def check_writable(path: Path) -> None:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """The path holds the old content or the new, whatever happens in between."""
+    if not processes.is_first():
+        return
     check_writable(path)
     path = path.resolve()
     draft = path.with_name(f".{secrets.token_hex(8)}.draft")
