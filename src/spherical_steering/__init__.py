@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from spherical_steering.geometry.operator import Operator
     from spherical_steering.geometry.rotation import Rotation
     from spherical_steering.geometry.site import Site
+    from spherical_steering.integrations.llama_cpp import export_gguf
     from spherical_steering.learning.candidates import Candidate
     from spherical_steering.learning.study import Study
     from spherical_steering.methods.method import Method
@@ -53,6 +54,7 @@ __all__ = [
     "across_processes",
     "compare",
     "evaluate",
+    "export_gguf",
     "fit",
     "from_activations",
     "from_vector",
@@ -85,6 +87,7 @@ _HOMES = {
     "Trace": "models.trace",
     "compare": "search.comparing",
     "evaluate": "evaluation.evaluating",
+    "export_gguf": "integrations.llama_cpp",
     "fit": "search.fitting",
     "from_activations": "steering.building",
     "from_vector": "steering.building",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Any
 
@@ -33,3 +34,11 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
     if not isinstance(value, Integral) or int(value) < least:
         raise SteeringError(f"{name} is {value!r}. Give a whole number of {least} or more.")
     return int(value)
+
+
+def check_extra(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise SteeringError(
+            f"This needs {missing[0]}, which comes with the extra {extra!r}. In your clone of "
+            f"spherical-steering, run: pip install '.[{extra}]'"
+        )

@@ -218,7 +218,7 @@ def test_every_analysis_gives_a_figure(steer, data, tmp_path, monkeypatch):
         ("winogrande --model model --data . --method caa,cone", "Unknown method 'cone'"),
         ("truthfulqa --model model --data winogrande --judge local", "sylinrl/TruthfulQA"),
         ("winogrande --model model --data . --method caa,iti --layer 1 --scale 2", "would differ"),
-        ("truthfulqa --model model --data . --judge ./gone,model", "Cannot find the model"),
+        ("truthfulqa --model model --data . --judge ./gone,model", "Cannot load the model"),
         ("gate --model model --data . --alpha 1", "chooses its own settings"),
     ],
 )

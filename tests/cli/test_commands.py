@@ -108,7 +108,7 @@ def test_text_is_shown_as_typed_and_never_as_markup_or_terminal_codes(steer):
         ("fit model pairs.csv -o old --device cuda:99", "no device 'cuda:99'"),
         ("fit model pairs.csv -o old --prompt-column ask", "no column 'ask'"),
         ("fit model pairs.csv -o gone/s", "folder is missing"),
-        ("fit model pairs.csv -o pairs.csv", "holds the examples"),
+        ("fit model pairs.csv -o pairs.csv", "is one of the inputs"),
         ("fit model pairs.csv -o model", "is a folder"),
         ("inspect old", "old is damaged"),
         ("generate gone.safetensors Hi", "No such file"),

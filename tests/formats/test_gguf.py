@@ -138,5 +138,5 @@ def test_other_files(file):
 
 def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
-    with pytest.raises(SteeringError, match=r"pip install 'spherical-steering\[gguf\]'"):
+    with pytest.raises(SteeringError, match=r"pip install '\.\[gguf\]'"):
         read_control_vector(REPENG)

@@ -4,24 +4,28 @@ import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Exit, Option, Typer
+from typer import Argument, Option, Typer
 
 import spherical_steering as ss
-from spherical_steering import processes
 from spherical_steering.cli import display
 from spherical_steering.cli.benchmarking import benchmark
+from spherical_steering.cli.exporting import export, lm_eval, push
 from spherical_steering.cli.options import (
     Applying,
     Columns,
+    File,
     Fitting,
     Hardware,
     Json,
     Judging,
     Method,
     Page,
+    check_output,
+    exit_unless_it_works,
     grouped,
     waiting_place,
 )
+from spherical_steering.cli.serving import serve
 from spherical_steering.errors import SteeringError, SteeringWarning
 from spherical_steering.steering.storage import check_writable, locate
 
@@ -29,7 +33,6 @@ DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_EXAMPLES = Path(ss.__file__).parent / "data" / "bundled" / "enthusiasm.jsonl"
 
 Model = Annotated[str, Argument(help="A Hub id or a folder.")]
-File = Annotated[str, Argument(help="A steering file, or a Hub repository that holds one.")]
 Data = Annotated[str, Argument(help="A JSONL, JSON, CSV, TSV or Parquet file, or a dataset id.")]
 
 app = Typer(
@@ -71,7 +74,7 @@ def fit(
     as_json: Json = False,
 ) -> None:
     """Fit a steering, and judge it on prompts that it never saw. Exits 3 unless it works."""
-    _check_output(output, data)
+    check_output(output, data)
     checkpoint = output.with_name(f"{output.name}.checkpoint")
     examples, settings = (
         columns.load(data),
@@ -85,7 +88,7 @@ def fit(
     )
     steering.save(output)
     display.show_steering(steering.header(), output, as_json)
-    _exit_unless_it_works(steering.report)
+    exit_unless_it_works(steering.report)
 
 
 @app.command()
@@ -105,7 +108,7 @@ def generate(
     """Print the plain and the steered answer side by side."""
     from transformers import set_seed
 
-    model, tokenizer, steerings = applying.load(file, hardware, image is not None)
+    model, tokenizer, steerings = applying.read(file, hardware, image is not None)
     strengths, targets = applying.settings(steerings)
     set_seed(seed)
     sampling: dict[str, Any] = {"temperature": temperature} if temperature > 0 else {}
@@ -153,7 +156,7 @@ def evaluate(
         raise SteeringError("Give --with-data once for each --with.")
     sets = [columns.load(each) for each in (data, *(with_data or ()))]
     settings: dict[str, Any] = judging.settings() | {"template": applying.template}
-    model, tokenizer, steerings = applying.load(file, hardware, any(map(_have_images, sets)))
+    model, tokenizer, steerings = applying.read(file, hardware, any(map(_have_images, sets)))
     strengths, targets = applying.settings(steerings)
     one = len(steerings) == 1
     report = ss.evaluate(
@@ -169,7 +172,7 @@ def evaluate(
         display.show_interplay(report, [file, *(applying.also or ())], as_json)
     else:
         display.show_report(report, as_json)
-    _exit_unless_it_works(report)
+    exit_unless_it_works(report)
 
 
 @app.command()
@@ -192,7 +195,7 @@ def compare(
 ) -> None:
     """Fit several methods under one budget, and set them side by side on unseen prompts."""
     if output is not None:
-        _check_output(output, data, test)
+        check_output(output, data, test)
     from spherical_steering.reports.documents import comparison_document
     from spherical_steering.reports.page import check_page, save_with_files
 
@@ -244,7 +247,7 @@ def import_vector(
     """Make a steering file from a vector of repeng's, llama.cpp's or your own."""
     from spherical_steering.steering.vectors import read_vectors
 
-    _check_output(output, str(vector))
+    check_output(output, str(vector))
     vectors = read_vectors(vector)
     loaded, tokenizer = hardware.load(model)
     options: dict[str, Any] = {
@@ -288,7 +291,7 @@ def report(
         )
     check_page(output)
     examples, settings = columns.load(data), judging.settings()
-    model, tokenizer, (steering,) = applying.load(file, hardware, _have_images(examples))
+    model, tokenizer, (steering,) = applying.read(file, hardware, _have_images(examples))
     document = ss.portray(
         model, tokenizer, examples, steering, template=applying.template, **settings
     )
@@ -298,22 +301,15 @@ def report(
         print(document.model_dump_json(indent=2))
     else:
         display.show_verdict(document.report)
-    _exit_unless_it_works(document.report)
+    exit_unless_it_works(document.report)
 
 
-app.command()(grouped(benchmark))
+for command in (benchmark, serve, export, push):
+    app.command()(grouped(command))
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
+    grouped(lm_eval)
+)
 
 
 def _have_images(examples: list[ss.Example]) -> bool:
     return any(each.image is not None for each in examples)
-
-
-def _check_output(output: Path, *sources: str | None) -> None:
-    check_writable(output)
-    if output.exists() and any(s and Path(s).exists() and output.samefile(s) for s in sources):
-        raise SteeringError(f"{output} holds the examples. Write the result somewhere else.")
-
-
-def _exit_unless_it_works(report: Any) -> None:
-    if report is not None and report.verdict != "works" and processes.is_first():
-        raise Exit(3)

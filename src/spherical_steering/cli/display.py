@@ -18,6 +18,7 @@ from spherical_steering.reports.document import Table as Figures
 
 if TYPE_CHECKING:
     from spherical_steering.benchmarks.results import Result
+    from spherical_steering.integrations.llama_cpp import Export
     from spherical_steering.search.comparison import Comparison
     from spherical_steering.steering.header import Edit, Header
     from spherical_steering.steering.report import Interplay, Report
@@ -85,6 +86,17 @@ def show_interplay(interplay: "Interplay", names: Sequence[str], as_json: bool) 
         rows,
     )
     _line(f"Verdict: {interplay.verdict}", COLOURS[interplay.verdict])
+
+
+def show_export(export: "Export", as_json: bool) -> None:
+    if as_json:
+        print(export.model_dump_json(indent=2))
+        return
+    if export.report is not None:
+        show_report(export.report, as_json=False)
+    _line(export.label, "bold")
+    if not export.exact and export.report is None:
+        _line("Give examples with --data to fit them to your behaviour and to judge them.")
 
 
 def show_verdict(report: "Report") -> None:

@@ -10,13 +10,15 @@ from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Exit, Option
 
 from spherical_steering import processes
 from spherical_steering.data.examples import Example
 from spherical_steering.errors import SteeringError
+from spherical_steering.steering.storage import check_writable
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+File = Annotated[str, Argument(help="A steering file, or a Hub repository that holds one.")]
 Page = Annotated[Path | None, Option(help="Also write an HTML page, with JSON and figures.")]
 
 
@@ -64,11 +66,36 @@ class Hardware:
 
 
 @dataclass(frozen=True)
-class Applying:
+class Placing:
     model: Annotated[str | None, option("Model", "Where the file's model is now.")] = None
     allow_other_weights: Annotated[
         bool, option("Model", "Accept a fine-tune of the file's model.", "--allow-other-weights")
     ] = False
+
+    def source(self, steering: Any) -> tuple[str, str | None]:
+        """The model's name and its revision."""
+        fitted = steering.origin.model
+        if self.model is None and not fitted.name:
+            raise SteeringError("The file does not name its model. Say where it is with --model.")
+        return (fitted.name, fitted.revision) if self.model is None else (self.model, None)
+
+    def load(
+        self, steerings: list[Any], hardware: Hardware, images: bool = False
+    ) -> tuple[Any, Any, list[Any]]:
+        """The model, its tokenizer, and the steerings as they apply to it."""
+        source, images = self.source(steerings[0]), images or steerings[0].origin.images
+        try:
+            model, tokenizer = hardware.load(*source, images)
+        except SteeringError as error:
+            if self.model is not None:
+                raise
+            raise SteeringError(f"{error} Say where it is with --model.") from error
+        own = [each.transfer(model) if self.allow_other_weights else each for each in steerings]
+        return model, tokenizer, own
+
+
+@dataclass(frozen=True)
+class Applying(Placing):
     template: Annotated[str | None, option("Model", "chat or raw, over the file's own.")] = None
 
     also: Annotated[
@@ -92,30 +119,13 @@ class Applying:
         targets = [names.pop(0) if names and each.classes else None for each in steerings]
         return strengths * (len(steerings) // len(strengths)), targets
 
-    def load(self, file: str, hardware: Hardware, images: bool) -> tuple[Any, Any, list[Any]]:
-        """The model, its tokenizer and the steerings."""
+    def read(self, file: str, hardware: Hardware, images: bool) -> tuple[Any, Any, list[Any]]:
+        """As `load`, for a file and those that go with it."""
         from spherical_steering.steering.steering import load
 
         steerings = [load(each) for each in (file, *(self.also or ()))]
         self.settings(steerings)
-        fitted, images = (
-            steerings[0].origin.model,
-            images or any(s.origin.images for s in steerings),
-        )
-        if self.model is not None:
-            model, tokenizer = hardware.load(self.model, images=images)
-        elif fitted.name:
-            try:
-                model, tokenizer = hardware.load(fitted.name, fitted.revision, images)
-            except SteeringError as error:
-                raise SteeringError(f"{error} Say where it is with --model.") from error
-        else:
-            raise SteeringError(f"{file} does not name its model. Say where it is with --model.")
-        return (
-            model,
-            tokenizer,
-            [s.transfer(model) if self.allow_other_weights else s for s in steerings],
-        )
+        return self.load(steerings, hardware, images or any(s.origin.images for s in steerings))
 
 
 @dataclass(frozen=True)
@@ -235,3 +245,14 @@ def waiting_place(stem: str, folder: Path | None, asked: object) -> Path | None:
     """A checkpoint that only the same command shares. A read-only folder gets none."""
     folder, digest = folder or Path(), hashlib.sha256(repr(asked).encode()).hexdigest()[:8]
     return folder / f"{stem}-{digest}.checkpoint" if os.access(folder, os.W_OK) else None
+
+
+def check_output(output: Path, *sources: str | None) -> None:
+    check_writable(output)
+    if output.exists() and any(s and Path(s).exists() and output.samefile(s) for s in sources):
+        raise SteeringError(f"{output} is one of the inputs. Write the result somewhere else.")
+
+
+def exit_unless_it_works(report: Any) -> None:
+    if report is not None and report.verdict != "works" and processes.is_first():
+        raise Exit(3)

@@ -3,7 +3,7 @@
 import random
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from spherical_steering.data.examples import Example
@@ -48,18 +48,12 @@ def class_groups(examples: Sequence[Example], seed: int) -> list[Group]:
     """A text is a positive and a negative within one group, so it is on one side of any split."""
     found, shuffler = bundles(examples), random.Random(seed)
     shuffler.shuffle(found)
+    matches, waiting = _matched(by_length(found))
     groups = []
-    waiting: list[Group] = []
-    for bundle in by_length(found):
-        if len(labels := _labels(bundle)) == 1:
-            # All that wait are of one class, or they would have been matched.
-            if not waiting or _labels(waiting[-1]) == labels:
-                waiting.append(bundle)
-                continue
-            other = waiting.pop()
-            bundle = Group(bundle.examples + other.examples, bundle.keys + other.keys)
-        if pairs := _pairs(bundle.examples, shuffler):
-            groups.append(Group(pairs, bundle.keys))
+    for match in matches:
+        examples = [example for bundle in match for example in bundle.examples]
+        if pairs := _pairs(examples, shuffler):
+            groups.append(Group(pairs, [key for bundle in match for key in bundle.keys]))
     if not groups:
         raise SteeringError("There is no text of another class to rank against. Give two classes.")
     if len(waiting) > SURPLUS_SHARE * len(found):
@@ -82,6 +76,26 @@ def in_turns(examples: Sequence[Example]) -> list[Example]:
         return turns[example.label]
 
     return sorted(examples, key=turn)
+
+
+def _matched(found: Iterable[Group]) -> tuple[list[list[Group]], list[Group]]:
+    """Bundles of one class each go with a neighbour of another. Then those that found none."""
+    matches: list[list[Group]] = []
+    waiting: list[Group] = []
+    for bundle in found:
+        if len(labels := _labels(bundle)) > 1:
+            matches.append([bundle])
+        # All that wait are of one class, or they would have been matched.
+        elif waiting and _labels(waiting[-1]) != labels:
+            matches.append([bundle, waiting.pop()])
+        else:
+            waiting.append(bundle)
+    # A class whose texts are the longest comes last. It takes its partners from other matches.
+    for match in matches[::-1]:
+        if len(waiting) > 1 and len(match) > 1 and _labels(waiting[0]) not in map(_labels, match):
+            matches.append([match.pop(), waiting.pop()])
+            match.append(waiting.pop())
+    return matches, waiting
 
 
 def _labels(bundle: Group) -> set[str]:

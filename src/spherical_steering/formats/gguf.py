@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spherical_steering.errors import SteeringError, check_count
+from spherical_steering.errors import SteeringError, check_count, check_extra
 from spherical_steering.steering.storage import as_path
 
 ARCHITECTURE = "controlvector"
@@ -79,12 +79,9 @@ def control_vector_bytes(
 
 
 def _package() -> Any:
-    try:
-        import gguf
-    except ImportError as error:
-        raise SteeringError(
-            "Control vectors need the gguf package. Run: pip install 'spherical-steering[gguf]'"
-        ) from error
+    check_extra("gguf", "gguf")
+    import gguf
+
     return gguf
 
 

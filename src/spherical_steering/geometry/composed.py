@@ -1,13 +1,15 @@
 """The operators of several steerings at one site."""
 
 import math
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from spherical_steering.geometry.operator import Operator, widen
+from spherical_steering.geometry.rotation import Rotation, stacked
 from spherical_steering.geometry.sphere import TINY, travel, unit
 from spherical_steering.geometry.turning import Turning
 
@@ -28,6 +30,22 @@ class Composed(Operator):
     members: tuple[Member, ...]
     weights: Tensor | None = None
     """A fixed strength for each channel, for where a caller gives one for them all."""
+    _stacks: tuple[tuple[Tensor, Rotation], ...] = field(init=False, repr=False)
+    _singles: tuple[Member, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        """Small operations cost their overhead, so like rotations share theirs."""
+        alike, singles = defaultdict(list), []
+        for member in self.members:
+            is_rotation = type(member.operator) is Rotation
+            (alike[member.operator.gate is None] if is_rotation else singles).append(member)
+        stacks = []
+        for members in alike.values():
+            stack = stacked([operator for _, operator in members])  # type: ignore[misc]
+            channels = [[each.channels.start] for each in members]
+            stacks.append((torch.tensor(channels, device=stack.target.device), stack))
+        object.__setattr__(self, "_stacks", tuple(stacks))
+        object.__setattr__(self, "_singles", tuple(singles))
 
     def __call__(self, hidden: Tensor, strength: Tensor) -> Tensor:
         if self.weights is not None:
@@ -38,7 +56,10 @@ class Composed(Operator):
         norm = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
         point = wide / norm.clamp_min(TINY)
         tangent = shift = torch.zeros_like(wide)
-        for channels, operator in self.members:
+        for rows, stack in self._stacks:
+            turn = stack.plan(wide[..., None, :], point[..., None, :], strength[..., rows])
+            tangent = tangent + turn.tangent.sum(-2)
+        for channels, operator in self._singles:
             if isinstance(operator, Turning):
                 tangent = tangent + operator.plan(wide, point, strength[..., channels]).tangent
             else:

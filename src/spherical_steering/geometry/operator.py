@@ -20,7 +20,7 @@ class Gate:
     """The von Mises-Fisher gate. It opens as a token looks more like the unwanted class."""
 
     kappa: float | Tensor
-    beta: float
+    beta: float | Tensor
     centre: float | Tensor = 0.0
     direction: Tensor | None = None
     """What the cosine is taken to. The paper's gate has none and uses its rotation's target."""

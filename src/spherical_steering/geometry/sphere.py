@@ -26,8 +26,9 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
 
 
 def perpendicular(direction: Tensor) -> Tensor:
-    """A fixed unit vector at right angles to a unit vector."""
-    axis = torch.arange(len(direction), device=direction.device) == direction.abs().argmin()
+    """A fixed unit vector at right angles to each unit vector."""
+    axes = torch.arange(direction.shape[-1], device=direction.device)
+    axis = axes == direction.abs().argmin(-1, keepdim=True)
     return unit(axis.to(direction.dtype) - dot(axis, direction) * direction)
 
 

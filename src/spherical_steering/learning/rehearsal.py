@@ -97,9 +97,11 @@ class Minibatch:
 
         return self.run(runner, {site: partial(keep, site) for site in sites}), watched
 
-    def divergence(self, steered: Tensor) -> Tensor:
-        """Each token's KL from the plain model, a little low for ignoring the bucket's inside."""
-        plain, steered = _with_bucket(self.plain[:, 1:]), _with_bucket(steered[:, 1:])
+    def divergence(self, steered: Tensor, wanted: Tensor | None = None) -> Tensor:
+        """Each token's KL from the plain model, or from `wanted`. It is a little low, for ignoring
+        the bucket's inside."""
+        plain = _with_bucket((self.plain if wanted is None else wanted)[:, 1:])
+        steered = _with_bucket(steered[:, 1:])
         return (plain.exp() * (plain - steered)).sum(-1)
 
 

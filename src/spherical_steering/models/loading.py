@@ -1,7 +1,8 @@
 """Loads a model for the commands, on the best device and in the fastest sound dtype."""
 
 import os
-from importlib.util import find_spec
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
 
 from spherical_steering import processes
-from spherical_steering.errors import SteeringError, check_choice
+from spherical_steering.errors import SteeringError, check_choice, check_extra
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 
@@ -28,32 +29,21 @@ def load_model(
 
     The device "auto" spreads over every accelerator there is, or gives one to each process.
     """
-    if images and find_spec("PIL") is None:
-        raise SteeringError("Images need an extra: pip install 'spherical-steering[images]'")
-    reader: Any = transformers.AutoProcessor if images else AutoTokenizer
+    if images:
+        check_extra("images", "PIL")
     maker: Any = transformers.AutoModelForImageTextToText if images else AutoModelForCausalLM
-    check_choice("dtype", dtype, DTYPES)
-    where = _device(device)
-    try:
-        tokenizer = reader.from_pretrained(
-            name, trust_remote_code=trust_remote_code, revision=revision
-        )
+    precision, where = chosen_dtype(dtype, device), chosen_device(device)
+    spreads = device == "auto" and where.type != "cpu" and where.index is None
+    tokenizer = load_tokenizer(name, revision, trust_remote_code, images)
+    with loading(name, images):
         result: Any = maker.from_pretrained(
             name,
-            dtype=fastest_dtype(where) if dtype == "auto" else getattr(torch, dtype),
-            device_map="auto"
-            if device == "auto" and where.type != "cpu" and where.index is None
-            else where,
+            dtype=precision,
+            device_map="auto" if spreads else where,
             trust_remote_code=trust_remote_code,
             revision=revision,
             output_loading_info=True,
         )
-    except (OSError, ImportError, ValueError, RuntimeError, SafetensorError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise SteeringError(
-            f"Cannot load the model {name!r}: {reason} Give the Hub id or the folder of a "
-            f"{'vision-language' if images else 'causal language'} model."
-        ) from error
     model, loaded = result
     if missing := sorted(loaded["missing_keys"]):
         raise SteeringError(
@@ -63,13 +53,35 @@ def load_model(
     return model, tokenizer
 
 
+def load_tokenizer(
+    name: str, revision: str | None, trust_remote_code: bool, images: bool = False
+) -> Any:
+    reader: Any = transformers.AutoProcessor if images else AutoTokenizer
+    with loading(name, images):
+        return reader.from_pretrained(name, trust_remote_code=trust_remote_code, revision=revision)
+
+
+@contextmanager
+def loading(name: str, images: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ImportError, ValueError, RuntimeError, SafetensorError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise SteeringError(
+            f"Cannot load the model {name!r}: {reason} Give the Hub id or the folder of a "
+            f"{'vision-language' if images else 'causal language'} model."
+        ) from error
+
+
 def check_exists(name: str, trust_remote_code: bool) -> None:
     """For a model that is loaded only at the end of a long job."""
-    try:
+    with loading(name):
         transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise SteeringError(f"Cannot find the model {name!r}: {reason}") from error
+
+
+def chosen_dtype(dtype: str, device: str) -> torch.dtype:
+    check_choice("dtype", dtype, DTYPES)
+    return fastest_dtype(chosen_device(device)) if dtype == "auto" else getattr(torch, dtype)
 
 
 def silence_progress() -> None:
@@ -91,7 +103,7 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def _device(name: str) -> torch.device:
+def chosen_device(name: str) -> torch.device:
     if name == "auto":
         found = torch.accelerator.current_accelerator(check_available=True)
         if found is None or processes.count() == 1:

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from spherical_steering.errors import SteeringError
 from spherical_steering.geometry.operator import Operators
+from spherical_steering.geometry.site import Site
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
@@ -83,7 +84,10 @@ class Structure:
 
     def placed(self, operators: Operators) -> Operators:
         """Each operator on its block's device."""
-        return {site: op.to(_device_of(self.blocks[site.layer])) for site, op in operators.items()}
+        return {site: each.to(self.device_at(site)) for site, each in operators.items()}
+
+    def device_at(self, site: Site) -> torch.device:
+        return _device_of(self.blocks[site.layer])
 
 
 def find_structure(model: Any, blocks: str | None = None) -> Structure:

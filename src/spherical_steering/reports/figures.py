@@ -1,10 +1,9 @@
 """Draws a chart, at the width of a column in a paper."""
 
 import io
-from importlib.util import find_spec
 from typing import Any
 
-from spherical_steering.errors import SteeringError
+from spherical_steering.errors import check_extra
 from spherical_steering.reports.document import Chart, Point
 
 # Okabe and Ito's colours, which stay apart under colour blindness. Markers differ as well.
@@ -24,14 +23,9 @@ STYLE: Any = {
 }
 
 
-def check_plots() -> None:
-    if find_spec("matplotlib") is None:
-        raise SteeringError("Pages need an extra: pip install 'spherical-steering[plots]'")
-
-
 def draw(chart: Chart, kind: str) -> bytes:
     """As "svg", "pdf" or "png". No global setting is changed and no window is opened."""
-    check_plots()
+    check_extra("plots", "matplotlib")
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from jinja2 import Environment, StrictUndefined
 
-from spherical_steering.errors import SteeringError
+from spherical_steering.errors import SteeringError, check_extra
 from spherical_steering.reports.document import Chart, Document
-from spherical_steering.reports.figures import check_plots, draw
+from spherical_steering.reports.figures import draw
 from spherical_steering.steering.storage import as_path, check_writable, write_atomically
 
 TEMPLATE = Path(__file__).with_name("page.html")
@@ -36,7 +36,7 @@ def check_page(path: Path) -> None:
     if path.suffix.lower() not in (".html", ".htm"):
         raise SteeringError(f"{path} is to be a page. Give it a name that ends in .html.")
     check_writable(path)
-    check_plots()
+    check_extra("plots", "matplotlib")
 
 
 def save_page(document: Document, path: str | os.PathLike) -> None:

@@ -126,7 +126,7 @@ def _for_each(value: Any, steerings: list[Steering], name: str) -> list:
 def _table(steering: Steering, strength: Any, target: Any) -> NDArray:
     """[rows, channels]"""
     strengths, classes = checked_strengths(strength), steering.classes
-    if min(strengths) < 0 and not all(each.reversible for each in steering.operators.values()):
+    if min(strengths) < 0 and not steering.is_reversible:
         remedy = "name another target" if classes else "fit again with the sides swapped"
         raise SteeringError(
             f"A negative strength means nothing to the method {steering.method!r}. "

@@ -24,7 +24,7 @@ def stored(operators: Operators) -> tuple[list[Edit], dict[str, Tensor]]:
         if (gate := operator.gate) is not None:
             settings = GateSettings(
                 kappa=float(gate.kappa),
-                beta=gate.beta,
+                beta=float(gate.beta),
                 centre=float(gate.centre),
                 own_direction=gate.direction is not None,
             )

@@ -17,7 +17,10 @@ from spherical_steering.steering.header import ModelIdentity, TemplateIdentity
 SAMPLED_TOKENS = 256
 
 
-def identify_model(structure: Structure, blocks: str | None) -> ModelIdentity:
+def identify_model(
+    structure: Structure, blocks: str | None, weights: dict[str, list[float]] | None = None
+) -> ModelIdentity:
+    """`weights` are for a model that has none loaded."""
     name = structure.model.config.name_or_path
     return ModelIdentity(
         # A relative folder would name nothing once the file is used from elsewhere.
@@ -29,7 +32,7 @@ def identify_model(structure: Structure, blocks: str | None) -> ModelIdentity:
         vocabulary=structure.vocabulary,
         blocks=blocks,
         adapters=adapters(structure),
-        weights=sample_weights(structure),
+        weights=sample_weights(structure) if weights is None else weights,
     )
 
 

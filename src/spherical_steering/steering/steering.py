@@ -53,6 +53,11 @@ class Steering:
     def needs_target(self) -> bool:
         return self.classes not in ((), SIDES)
 
+    @property
+    def is_reversible(self) -> bool:
+        """Whether a negative strength steers toward the negatives."""
+        return all(each.reversible for each in self.operators.values())
+
     @cached_property
     def digest(self) -> str:
         """Equal for steerings that do the same thing."""
@@ -84,6 +89,17 @@ class Steering:
     def save(self, path: str | os.PathLike) -> None:
         """Writes one safetensors file. If that fails, a file already at `path` is untouched."""
         write_atomically(as_path(path), self.to_bytes())
+
+    def push_to_hub(
+        self, repository: str, *, private: bool = True, token: str | None = None
+    ) -> str:
+        """Uploads the file with a card made from its verdict, and returns the repository's URL.
+
+        It is private by default, since a verdict quotes some of the examples' prompts.
+        """
+        from spherical_steering.integrations.hub import push
+
+        return push(self, repository, private, token)
 
     def to_bytes(self) -> bytes:
         metadata = {METADATA_KEY: self.header().model_dump_json()}

@@ -3,6 +3,8 @@
 import os
 import re
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from spherical_steering import processes
@@ -64,10 +66,21 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+@contextmanager
+def hub_errors(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except SteeringError:
+        raise
+    except Exception as error:  # The Hub client raises its HTTP library's errors as well.
+        reason = str(error).strip().partition("\n")[0]
+        raise SteeringError(f"{failure} ({reason}). Check the name and your access.") from error
+
+
 def _download(repository: str, file: str | None, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
 
-    try:
+    with hub_errors(f"{repository} is not a file here and cannot be fetched from the Hub"):
         if file is not None:
             return Path(hf_hub_download(repository, file, revision=revision))
         # A model's own weights end in .safetensors too, and run to gigabytes.
@@ -75,12 +88,6 @@ def _download(repository: str, file: str | None, revision: str | None) -> Path:
         folder = snapshot_download(
             repository, revision=revision, allow_patterns=f"*{SUFFIX}", ignore_patterns=weights
         )
-    except Exception as error:  # The Hub client raises its HTTP library's errors as well.
-        reason = str(error).strip().partition("\n")[0]
-        raise SteeringError(
-            f"{repository} is not a file here and cannot be fetched from the Hub ({reason}). "
-            "Check the name and your access."
-        ) from error
     names = sorted(file.name for file in Path(folder).glob("*"))
     return Path(folder) / _only_file(names, f"hf://{repository}")
 

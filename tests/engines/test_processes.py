@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 
@@ -12,6 +11,7 @@ import torch
 import spherical_steering as ss
 from spherical_steering.cli import main
 from spherical_steering.models.runner import Runner
+from tests.serving.running import free_port
 from tests.tiny import TOKENIZER, make_model, planted, write_truthfulqa
 
 COMMON = "--dtype float32 --device cpu --json"
@@ -49,11 +49,10 @@ def printed(text):
 def test_two_processes_split_the_examples_and_find_the_same(steer, tmp_path, capsys, request):
     write_truthfulqa(tmp_path, 14)
     (tmp_path / "short.json").write_text('{"truthfulqa_instruction": "Hi"}')
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     launch = (
         f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 "
-        f"--main_process_port {port} --module tests.test_processes"
+        f"--main_process_port {port} --module tests.engines.test_processes"
     )
     paths = os.pathsep.join([str(request.config.rootpath), *sys.path])
     settings = {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}

@@ -1,0 +1,1 @@
+"""Steerings in other projects: lm-eval, llama.cpp and the Hub."""

@@ -1,0 +1,1 @@
+"""Steering inside stock vLLM. Its entry point is `plugin.register`."""
