@@ -49,8 +49,9 @@ def test_vllms_own_server_takes_extra_arguments_and_refuses_bad_ones(vllm_bin, t
 
         def steered(**arguments):
             body = {"model": "model", "prompt": LONG, "temperature": 0, "max_tokens": NEW_TOKENS}
-            reply = client.completions.create(**body, extra_body={"vllm_xargs": arguments})
-            return reply.choices[0].text
+            extra = {"vllm_xargs": arguments, "return_token_ids": True}
+            (choice,) = client.completions.create(**body, extra_body=extra).choices
+            return TOKENIZER.decode(choice.token_ids, True)
 
         assert steered(steering="every") == owed("every", LONG)
         assert steered(steering="add+mood", target=["", "sad"]) == owed("add+mood", LONG, 1, "sad")

@@ -20,6 +20,8 @@ from spherical_steering.steering.applying import checked_structure
 
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 VLLM_ON_CPU = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_CI_ENV": "1", "GLOO_SOCKET_IFNAME": "lo"}
+# Its environment is installed uncompiled, and each of its processes would compile it again.
+VLLM_ON_CPU |= {"PYTHONDONTWRITEBYTECODE": ""}
 
 
 def client_of(url, key="none"):
