@@ -12,12 +12,13 @@ import torch
 def rotate(hidden, target, alpha, beta=None, kappa=None, strength=1.0, centre=0.0, probe=None):
     """Slerp of one vector, by the paper's formulas."""
     sign = -1.0 if strength < 0 else 1.0
-    vector, target = hidden.double(), sign * target.double()
+    vector = hidden.double()
+    target = sign * target.to(vector)
     norm = float(vector.norm())
     cosine = max(-1.0, min(1.0, float(vector @ target) / norm))
     step = min(alpha, 1.0)
     if kappa is not None:
-        seen = cosine if probe is None else sign * float(vector @ probe.double()) / norm
+        seen = cosine if probe is None else sign * float(vector @ probe.to(vector)) / norm
         seen -= sign * centre
         true, false = torch.tensor([kappa * seen, -kappa * seen]).double().softmax(0).tolist()
         step = max(0.0, min(1.0, alpha * (false - true - beta) / (1 - beta)))
@@ -64,7 +65,7 @@ def hooked(model, steering, columns, strength):
 def logits(model, ids, prompt_length, steering=None, strength=1.0, positions="response"):
     first = {"all": 0, "response": prompt_length - 1, "newest": len(ids) - 1}[positions]
     with hooked(model, steering, range(first, len(ids)), strength):
-        return model(torch.tensor([ids]), use_cache=False).logits[0].float()
+        return model(torch.tensor([ids], device=model.device), use_cache=False).logits[0].float()
 
 
 def token_ids(tokenizer, prompt, template="raw"):

@@ -1,5 +1,7 @@
 """Agreement with the reference on trained weights, which are downloaded on first use."""
 
+import re
+
 import pytest
 import torch
 
@@ -21,6 +23,7 @@ def test_fit_score_and_generate_equal_the_reference(name, layer, template):
     model, tokenizer = load_model(name, "float32", "cpu")
     steering = ss.fit(model, tokenizer, EXAMPLES, layers=[layer], alpha=0.5, beta=-1, kappa=5)
     assert steering.template == template
+    assert re.fullmatch("[0-9a-f]{40}", steering.origin.model.revision)
     target = reference.prototype(model, tokenizer, EXAMPLES, layer, template=template)
     torch.testing.assert_close(steering.operators[ss.Site(layer)].target, target, atol=1e-4, rtol=0)
 

@@ -109,7 +109,7 @@ BROKEN = {
     "deep.jsonl": ('{"a": ' + "[" * 40 + "]" * 40 + "}", "more than 32 levels"),
     "deeper.json": ("[" * 200_000, "more than 32 levels"),
     "cut.parquet": (parquet(ROWS)[:-20], "not a readable Parquet file"),
-    "book.xlsx": (b"PK\x03\x04", "Save it as CSV"),
+    "book.ods": (b"PK\x03\x04", "Save it as .xlsx or CSV"),
     "pairs.jsonl.gz": (b"\x1f\x8b", "must end in .jsonl"),
 }
 
@@ -154,7 +154,7 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(source):
     ("options", "cause"),
     [
         ({"split": "test"}, "for Hub datasets"),
-        ({"columns": ["a"]}, "for CSV and TSV files"),
+        ({"columns": ["a"]}, "for CSV, TSV and xlsx files"),
         ({"columns": "a,b"}, "list of names"),
         ({"prompt": 0}, "prompt must be a name"),
     ],

@@ -1,6 +1,7 @@
 """lm-eval's own tasks machinery on a steered model."""
 
 import json
+from dataclasses import replace
 
 import lm_eval
 import pytest
@@ -28,7 +29,9 @@ def test_at_strength_zero_it_is_lm_evals_own_model():
     likeliest = [
         (f"{n}", ss.generate(model, TOKENIZER, f"{n}", max_new_tokens=1)[0]) for n in range(9)
     ]
-    requests = instances("loglikelihood", [*PAIRS, ("", "Lone"), *(p for p in likeliest if p[1])])
+    requests = instances(
+        "loglikelihood", [*PAIRS, ("", "Lone"), ("A:\n", "b"), *(p for p in likeliest if p[1])]
+    )
     (scores, greedy), (wanted, wanted_greedy) = (
         zip(*each.loglikelihood(requests), strict=True) for each in (ours, theirs)
     )
@@ -50,6 +53,18 @@ def test_the_right_positions_are_steered(positions):
     texts = steered.generate_until(instances("generate_until", [(p, options) for p in prompts]))
     assert texts == ss.generate(model, TOKENIZER, prompts, steering, 0.5, max_new_tokens=8)
     assert texts != ss.generate(model, TOKENIZER, prompts, max_new_tokens=8)
+
+
+@pytest.mark.parametrize("positions", ["response", "newest", "last"])
+def test_the_newline_that_ends_a_chat_template_is_part_of_the_prompt(positions):
+    model, steering = fitted()
+    steering = replace(steering, origin=steering.origin.model_copy(update={"positions": positions}))
+    steered, prompt = SteeredLM(steering, model, tokenizer=TOKENIZER), "Is ice hot?\n\n"
+    scores = steered.loglikelihood(instances("loglikelihood", [(prompt, "No"), (prompt, "Yes")]))
+    (newlines,) = flat(ss.score(model, TOKENIZER, [ss.Example(prompt[:-2], ["\n\n."])]))
+    (stop,) = flat(ss.score(model, TOKENIZER, [ss.Example(prompt, ["."])]))
+    wanted = flat(ss.score(model, TOKENIZER, [ss.Example(prompt, ["No"], ["Yes"])], steering))
+    assert [s for s, _ in scores] == pytest.approx([w + newlines - stop for w in wanted], abs=1e-3)
 
 
 def test_a_rolling_text_is_all_answer():

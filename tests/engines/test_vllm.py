@@ -61,6 +61,9 @@ def test_vllms_own_server_takes_extra_arguments_and_refuses_bad_ones(vllm_bin, t
                 steered(**arguments)
         with pytest.raises(openai.BadRequestError, match="outside what turn allows"):
             steered(steering="turn", strength=2)
+        beams = {"use_beam_search": True, "vllm_xargs": {"steering": "turn"}}
+        with pytest.raises(openai.BadRequestError, match="Beam search"):
+            client.completions.create(model="model", prompt="a", extra_body=beams)
 
 
 def offline(vllm_bin, folder, rounds, family="llama", environment=None, deaf=False, **options):
@@ -92,12 +95,19 @@ def request(name, prompt, strength=None, target=None):
 
 
 IN_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+INSIDE = {"environment": IN_PROCESS, "distributed_executor_backend": "uni"}
 SHARING_CORES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+# On a CPU, vLLM sets up a pipeline's buffers only in the warm-up of a compiled model.
+WARMED_UP = SHARING_CORES | {"VLLM_CPU_CI_ENV": "0"}
 MODES = {
-    "one stream": {"family": "gpt2"},
+    "one stream": {"family": "gpt2"} | INSIDE,
+    "transformers' blocks": {"model_impl": "transformers"} | INSIDE,
     "tensor parallel": {"tensor_parallel_size": 2, "environment": SHARING_CORES},
-    "pipeline parallel": {"pipeline_parallel_size": 2, "environment": SHARING_CORES},
-    "compiled": {"enforce_eager": False, "environment": {"VLLM_CPU_CI_ENV": "0"}},
+    "compiled pipeline": {
+        "pipeline_parallel_size": 2,
+        "enforce_eager": False,
+        "environment": WARMED_UP,
+    },
 }
 
 
@@ -116,8 +126,7 @@ def test_a_mixed_batch_and_the_blocks_that_it_shares(vllm_bin, tmp_path, mode):
 
 
 def test_it_refuses_to_start_where_steering_has_no_effect(vllm_bin, tmp_path):
-    inside = {"environment": IN_PROCESS, "distributed_executor_backend": "uni"}
-    assert "turn changed nothing" in offline(vllm_bin, tmp_path, [], deaf=True, **inside)
+    assert "turn changed nothing" in offline(vllm_bin, tmp_path, [], deaf=True, **INSIDE)
 
 
 def test_another_model_and_a_site_inside_a_block_are_refused(vllm_bin, tmp_path):

@@ -5,6 +5,7 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -12,6 +13,7 @@ import torch
 import urllib3
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models
 
 import spherical_steering as ss
 from spherical_steering.serving.answer import Answer
@@ -85,9 +87,9 @@ def test_a_request_that_loses_its_cache_is_steered_as_before():
 
 def test_models_usage_health_and_metrics(served):
     url, client, _ = served
-    models = {each.id: each.steering for each in client.models.list()}
-    assert list(models) == ["model", *stock()[1]]
-    assert (models["model"], models["mood"]["strengths"]) == (None, [0, 1])
+    listed = {each.id: each.steering for each in client.models.list()}
+    assert list(listed) == ["model", *stock()[1]]
+    assert (listed["model"], listed["mood"]["strengths"]) == (None, [0, 1])
     assert client.models.retrieve("turn").steering["strengths"] == [-1, 1]
     request = {"model": "talk", "messages": CHAT, "extra_body": {"ignore_eos": True}}
     whole = client.chat.completions.create(**request, max_completion_tokens=5)
@@ -120,6 +122,19 @@ def test_streamed_pieces_are_the_text_up_to_its_stop(text, stops):
     while not answer.finish_reason:
         pieces.append(answer.add(tokens.pop(0)))
     assert "".join(pieces) == (text.partition(stops[0])[0] if stops else text)
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=10))
+def test_streamed_pieces_survive_bytes_that_are_no_character(tokens):
+    """As in Llama 2's tokenizer, which spells a newline and rare characters in bytes."""
+    pieces = ["<unk>", "<s>", "▁", "▁is", "a", "<0x0A>", "<0x80>", "<0xC3>", "<0xA9>", "<0xF0>"]
+    core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
+    core.add_special_tokens(["<s>"])
+    order = Order([1], Wish(), [], Sampling(), len(tokens), [])
+    answer = Answer(SimpleNamespace(backend_tokenizer=core), order, [])
+    assert "".join(map(answer.add, tokens)) == core.decode(tokens)
 
 
 def test_sampling_settings_are_each_requests_own(served):
@@ -282,6 +297,7 @@ def test_the_range_of_strengths_is_the_verdicts_unless_it_is_widened():
         ("newest.safetensors", "no engine runs"),
         ("model.safetensors --model model", "name of its model"),
         ("a.safetensors --strength-range 2 1", "low end first"),
+        ("a.safetensors --model model --dtype float16", "rest of its batch"),
         ("a.safetensors --vllm a=1", "Add --engine vllm"),
         ("mamba.safetensors --model recurrent", "cannot batch mamba"),
     ],

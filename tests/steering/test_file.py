@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -8,10 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import spherical_steering as ss
+from spherical_steering.geometry.operator import Gate
+from spherical_steering.geometry.sphere import unit
 from tests.tiny import EXAMPLES, TOKENIZER, fitted
 
 
@@ -107,6 +112,63 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(saved, monkeypatch)
         fitted(layers=(1,))[1].save(saved)
     assert saved.read_bytes() == before
     assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_a_kill_or_a_size_limit_in_the_middle_of_a_write_leaves_the_old_file(saved):
+    script = """
+import resource, signal, sys
+from pathlib import Path
+from spherical_steering.steering.storage import write_atomically
+signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[2]))
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+write_atomically(Path(sys.argv[1]), bytes(5000))
+"""
+    before = saved.read_bytes()
+    refused, killed = (
+        subprocess.run([sys.executable, "-B", "-c", script, saved, way], capture_output=True)
+        for way in ("SIG_IGN", "SIG_DFL")
+    )
+    assert b"SteeringError: Cannot write" in refused.stderr
+    assert killed.returncode == -signal.SIGXFSZ
+    assert saved.read_bytes() == before
+    assert ss.load(saved.parent).digest == ss.load(saved).digest
+
+
+@given(st.lists(st.tuples(st.floats(0, 1, exclude_max=True), st.integers(0, 255)), max_size=3))
+def test_a_file_with_any_bytes_changed_is_refused_or_whole(tmp_path_factory, changes):
+    steering, path = fitted()[1], tmp_path_factory.getbasetemp() / "changed.safetensors"
+    content = bytearray(steering.to_bytes())
+    for share, value in changes:
+        content[int(share * len(content))] = value
+    path.write_bytes(content)
+    try:
+        loaded = ss.load(path)
+    except ss.SteeringError:
+        assert changes
+        return
+    assert len(loaded.operators) == len(steering.operators)
+    assert loaded.digest == steering.digest or changes
+
+
+@given(
+    st.dictionaries(st.integers(0, 3), st.floats(1e-6, 1), min_size=1),
+    st.none() | st.tuples(st.floats(1e-3, 1e3), st.floats(-5, 0.999), st.floats(-1, 1)),
+    st.booleans(),
+)
+def test_any_rotations_come_back_from_a_file_exactly(tmp_path_factory, alphas, numbers, directed):
+    draw = torch.Generator().manual_seed(len(alphas))
+    *targets, direction, hidden = unit(torch.randn(len(alphas) + 2, 32, generator=draw))
+    gate = numbers and Gate(*numbers, direction if directed else None)
+    operators = {
+        ss.Site(layer): ss.Rotation(target, alpha=alpha, gate=gate)
+        for (layer, alpha), target in zip(alphas.items(), targets, strict=True)
+    }
+    path, one = tmp_path_factory.getbasetemp() / "any.safetensors", torch.ones(1)
+    ss.Steering(operators, fitted()[1].origin).save(path)
+    for site, operator in ss.load(path).operators.items():
+        assert torch.equal(operator(hidden, one), operators.pop(site)(hidden, one))
+    assert not operators
 
 
 def test_saving_into_a_missing_folder_is_named(tmp_path):

@@ -16,7 +16,10 @@ def main(arguments: list[str] | None = None) -> None:
     """Exits 2 on bad input, and 3 where a fit or an evaluation ends in anything but "works"."""
     stages = logging.getLogger("spherical_steering")
     stages.handlers = [logging.StreamHandler()]
-    with warnings.catch_warnings(), processes.across_processes():
+    arguments = sys.argv[1:] if arguments is None else arguments
+    # lm-eval splits its own requests, and the other two have nothing to split.
+    splits = arguments[:1] not in (["lm-eval"], ["serve"], ["push"])
+    with warnings.catch_warnings(), processes.across_processes() if splits else nullcontext():
         warnings.showwarning = _show_warning
         warnings.simplefilter("default" if processes.is_first() else "ignore", SteeringWarning)
         stages.setLevel(logging.INFO if processes.is_first() else logging.ERROR)

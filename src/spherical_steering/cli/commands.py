@@ -33,7 +33,9 @@ DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_EXAMPLES = Path(ss.__file__).parent / "data" / "bundled" / "enthusiasm.jsonl"
 
 Model = Annotated[str, Argument(help="A Hub id or a folder.")]
-Data = Annotated[str, Argument(help="A JSONL, JSON, CSV, TSV or Parquet file, or a dataset id.")]
+Data = Annotated[
+    str, Argument(help="A JSONL, JSON, CSV, TSV, xlsx or Parquet file, or a dataset id.")
+]
 
 app = Typer(
     help="Change how a language model behaves by rotating its hidden states.",

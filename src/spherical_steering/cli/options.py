@@ -143,7 +143,7 @@ class Columns:
     negative: Annotated[list[str] | None, option("Data", "An unwanted label; repeatable.")] = None
     columns: Annotated[str | None, option("Data", "Names for a headerless table: a,b,c.")] = None
     split: Annotated[str | None, option("Data", "A Hub dataset's split.")] = None
-    subset: Annotated[str | None, option("Data", "A Hub dataset's subset.")] = None
+    subset: Annotated[str | None, option("Data", "A dataset's subset, or a sheet.")] = None
 
     def load(self, source: str) -> list[Example]:
         from spherical_steering.data.loading import load_examples

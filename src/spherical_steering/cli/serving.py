@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -84,11 +84,14 @@ def serve(
 def _embedded(
     catalogue: "Catalogue", placing: Placing, hardware: Hardware, limits: Limits
 ) -> tuple["Intake", "Engine"]:
+    from spherical_steering.models.loading import chosen_device
     from spherical_steering.serving.catalogue import Catalogue
     from spherical_steering.serving.embedded import Embedded
     from spherical_steering.serving.intake import Intake
     from spherical_steering.steering.applying import checked_structure
 
+    # Its cache lies on one device, so the model may not spread over several.
+    hardware = replace(hardware, device=str(chosen_device(hardware.device)))
     model, tokenizer, steerings = placing.load(list(catalogue.steerings.values()), hardware)
     catalogue = Catalogue(dict(zip(catalogue.steerings, steerings, strict=True)), catalogue.allowed)
     structure = checked_structure(model, steerings)

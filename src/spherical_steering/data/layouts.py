@@ -191,4 +191,4 @@ def _prompt(row: Row, columns: Mapping[str, str]) -> Prompt:
         raise SteeringError(f"{row.where} has an empty '{column}'. Fill it in or remove the row.")
     if "input" in columns and not row.is_blank("input"):
         return f"{row.text(column)}\n\n{row.text('input')}"
-    return chats.read_prompt(row.cells[column], row.where)
+    return chats.read_prompt(row.require(column), row.where)

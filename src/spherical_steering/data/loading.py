@@ -30,7 +30,7 @@ def load_examples(
     split: str | None = None,
     subset: str | None = None,
 ) -> list[Example]:
-    """One example per row of a JSONL, JSON, CSV, TSV or Parquet file, or of a Hub dataset.
+    """One example per row of a JSONL, JSON, CSV, TSV, xlsx or Parquet file, or of a Hub dataset.
 
     Args:
         source: A file, a dataset folder, or a Hub dataset id such as "owner/name".
@@ -40,9 +40,9 @@ def load_examples(
         classes: The labels to keep as classes, or a mapping from new names to labels.
         positive, negative: The label values on each side. Given one, all other labels are on
             the other side. Given both, the remaining rows are left out with a warning.
-        columns: The column names of a CSV or TSV file that has no header.
+        columns: The column names of a CSV, TSV or xlsx file that has no header.
         split: The split of a dataset; by default "train", or the only one.
-        subset: The subset (configuration) of a dataset.
+        subset: The subset (configuration) of a dataset, or the sheet of a workbook.
     """
     options = {
         "prompt": prompt,

@@ -11,8 +11,16 @@ from spherical_steering.errors import SteeringError, SteeringWarning
 
 MAX_BYTES = 512 * 2**20
 MAX_ROWS = 2_000_000
+MAX_SHEET_COLUMNS = 1_000
 MAX_NESTING = 32
 MAX_ANSWERS = 10_000
+
+
+@dataclass(frozen=True)
+class Unclear:
+    """A cell that a spreadsheet has made something else of. Only a column in use is refused."""
+
+    stored_as: str
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,11 @@ class Row:
         value = self.cells.get(column)
         if value is None:
             raise SteeringError(f"{self.where} has no '{column}'. Fill it in or remove the row.")
+        if isinstance(value, Unclear):
+            raise SteeringError(
+                f"{self.where}: '{column}' is stored as {value.stored_as}, so what was typed is "
+                "not known. Format the cell as Text and type it again."
+            )
         return value
 
     def text(self, column: str) -> str:
@@ -69,12 +82,16 @@ def first_repeat(names: Iterable[str]) -> str | None:
     return None
 
 
-def check_size(name: str, *, size: int = 0, rows: int = 0) -> None:
-    """Refuse a table with too many bytes or rows."""
+def check_size(name: str, *, size: int = 0, rows: int = 0, columns: int = 0) -> None:
+    """Refuse a table with too many bytes, rows or columns."""
     if size > MAX_BYTES:
         raise SteeringError(f"{name} is over the limit of {MAX_BYTES >> 20} MiB. Use part of it.")
     if rows > MAX_ROWS:
         raise SteeringError(f"{name} is over the limit of {MAX_ROWS:,} rows. Use part of it.")
+    if columns > MAX_SHEET_COLUMNS:
+        raise SteeringError(
+            f"{name} is over the limit of {MAX_SHEET_COLUMNS:,} columns. Drop some."
+        )
 
 
 def check_answer_count(count: int, where: str) -> None:

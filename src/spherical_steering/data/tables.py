@@ -9,12 +9,14 @@ from spherical_steering.data.arrow_rows import dataset_rows, parquet_rows
 from spherical_steering.data.csv_rows import csv_rows
 from spherical_steering.data.json_rows import json_rows
 from spherical_steering.data.rows import Row, check_size
+from spherical_steering.data.xlsx_rows import xlsx_rows
 from spherical_steering.errors import SteeringError
 
 _CSV = (".csv", ".tsv", ".tab", ".txt")
 _JSON = (".jsonl", ".ndjson", ".json")
 _PARQUET = (".parquet", ".pq")
-_SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_WORKBOOKS = (".xlsx", ".xlsm")
+_OTHER_SPREADSHEETS = (".xls", ".ods", ".numbers")
 
 # owner/name, where the name does not end like a file: "corpus-v0.1" is an id, "pairs.jsnl" is not.
 _DATASET_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -31,15 +33,16 @@ def read_rows(
 ) -> list[Row]:
     """The rows of a file, a dataset folder or a Hub dataset id, in order; at least one.
 
-    `columns` names the columns of a CSV or TSV file without a header. `known` holds the column
-    keys that the caller looks for, which help to tell a header from a title above it.
+    `columns` names the columns of a CSV, TSV or xlsx file without a header. `known` holds the
+    column keys that the caller looks for, which help to tell a header from a title above it.
     """
     name = source_name(source)
     path = _path(source)
     is_dataset = os.path.isdir(path) or (not os.path.exists(path) and _is_dataset_id(source))
-    if columns is not None and (is_dataset or path.suffix.lower() not in _CSV):
+    if columns is not None and (is_dataset or path.suffix.lower() not in _CSV + _WORKBOOKS):
         raise SteeringError(
-            f"{name}: the columns option is for CSV and TSV files without a header. Leave it out."
+            f"{name}: the columns option is for CSV, TSV and xlsx files without a header. "
+            "Leave it out."
         )
     if is_dataset:
         found = dataset_rows(path.as_posix(), name, split, subset)
@@ -47,6 +50,8 @@ def read_rows(
         raise SteeringError(
             f"{source}: no such file. Check the path, or give a Hub dataset id as owner/name."
         )
+    elif path.suffix.lower() in _WORKBOOKS and split is None:
+        found = xlsx_rows(_read_bytes(path), name, columns, known, subset)
     elif split is not None or subset is not None:
         raise SteeringError(f"{name}: split and subset are for Hub datasets. Leave them out.")
     else:
@@ -89,10 +94,12 @@ def _file_rows(path: Path, columns: Sequence[str] | None, known: Collection[str]
         return json_rows(_read_text(path), path.name)
     if suffix in _PARQUET:
         return parquet_rows(_read_bytes(path), path.name)
-    if suffix in _SPREADSHEETS:
-        raise SteeringError(f'{path.name} is a spreadsheet. Save it as CSV ("CSV UTF-8" in Excel).')
+    if suffix in _OTHER_SPREADSHEETS:
+        raise SteeringError(
+            f"{path.name} is a spreadsheet of another kind. Save it as .xlsx or CSV."
+        )
     raise SteeringError(
-        f"{path.name}: the name must end in .jsonl, .json, .csv, .tsv or .parquet. "
+        f"{path.name}: the name must end in .jsonl, .json, .csv, .tsv, .xlsx or .parquet. "
         "Rename, unpack or convert the file."
     )
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,10 +11,10 @@ import torch
 from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 
-from spherical_steering.data.rendering import Encoded
+from spherical_steering.data.rendering import Encoded, Tokens
 from spherical_steering.errors import SteeringError
 from spherical_steering.models.likelihood import target_log_probs
-from spherical_steering.models.paths import first_answers, scoring_paths
+from spherical_steering.models.paths import Path, first_answers, scoring_paths
 from spherical_steering.models.runner import Runner
 from spherical_steering.models.schedule import listed
 from spherical_steering.progress import progress
@@ -69,30 +70,44 @@ class SteeredLM(HFLM):
         for index, (text, context, continuation) in enumerate(requests):
             if not 0 < len(continuation) <= self.max_length:
                 raise SteeringError(f"A continuation has {len(continuation)} tokens: {text!r:.200}")
+            moved = self._moved(text[0], context, continuation) if text else 0
             context = context[-(self.max_length + 1 - len(continuation)) :]
             # What a window of a rolling request starts with is earlier answer, and no prompt.
-            prompt = context if text is not None else context[:1]
-            by_prompt[tuple(prompt)].append((index, [*context[len(prompt) :], *continuation]))
-            skipped.append(len(context) - len(prompt))
+            tokens, length = [*context, *continuation], len(context) + moved if text else 1
+            by_prompt[tuple(tokens[:length]), moved].append((index, tokens[length:]))
+            skipped.append(0 if text else len(context) - 1)
         examples = [
             Encoded(np.array(prompt, np.int32), [np.array(a, np.int32) for _, a in own], len(own))
-            for prompt, own in by_prompt.items()
+            for (prompt, _), own in by_prompt.items()
         ]
+        scores = self._token_scores(examples, [moved for _, moved in by_prompt])
         results: list[Any] = [None] * len(requests)
         indices = [index for own in by_prompt.values() for index, _ in own]
-        for index, tokens in zip(indices, self._token_scores(examples), strict=True):
+        for index, tokens in zip(indices, scores, strict=True):
             counted = tokens[skipped[index] :]
             results[index] = float(counted[:, 0].double().sum()), bool(counted[:, 1].all())
             if requests[index][0] is not None:
                 self.cache_hook.add_partial("loglikelihood", requests[index][0], results[index])
         return results
 
+    def _moved(self, text: str, context: list[int], continuation: list[int]) -> int:
+        """lm-eval moves a context's last white space, such as a chat template's newline, into the
+        continuation. Tokens that hold nothing else are scored with it, and still end the prompt."""
+        if text == text.rstrip():
+            return 0
+        own = self.tok_encode(text)[len(context) :]
+        return len(own) if own == continuation[:-1][: len(own)] else 0
+
     @torch.no_grad()
-    def _token_scores(self, examples: list[Encoded]) -> list[torch.Tensor]:
+    def _token_scores(self, examples: list[Encoded], moved: list[int]) -> list[torch.Tensor]:
         """For each answer, [tokens, 2]: the log-probability, and whether it was the likeliest."""
         runner, schedule = Runner(self.structure), self.asked.schedule.for_rows(len(examples))
         order, edits = runner.order(examples), runner.structure.placed(self.asked.operators)
-        paths = scoring_paths(examples, order, schedule.positions, schedule.strengths)
+        groups = scoring_paths(examples, order, schedule.positions, schedule.strengths)
+        paths = (
+            [_reading_back(path, examples[index].prompt, moved[index]) for path in group]
+            for index, group in zip(order, groups, strict=True)
+        )
         found: list[list] = [[] for _ in range(first_answers(examples)[-1])]
         with progress("Scoring", sum(each.answer_tokens for each in examples)) as advance:
             for done in runner.run(runner.pack(paths), edits):
@@ -103,3 +118,12 @@ class SteeredLM(HFLM):
                     found[answer].append(row)
                 advance(len(rows))
         return [torch.tensor(rows) for rows in found]
+
+
+def _reading_back(path: Path, prompt: Tokens, count: int) -> Path:
+    """A path that reads an answer's first token reads the prompt's last `count` as well."""
+    if not count or len(path.tokens) - len(path.targets) != len(prompt) - 1:
+        return path
+    targets = np.concatenate([prompt[-count:], path.targets])
+    plain = max(len(targets) - len(path.strengths), 0)
+    return replace(path, targets=targets, strengths=np.pad(path.strengths, ((plain, 0), (0, 0))))

@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
@@ -50,7 +53,26 @@ def load_model(
             f"The model {name!r} has no weights for {missing[0]} and would run with random ones. "
             "Give a complete causal language model."
         )
+    if (snapshot := _snapshot(name, revision)) is not None:
+        model.config._commit_hash = snapshot.name
     return model, tokenizer
+
+
+def revision_of(model: Any) -> str | None:
+    """transformers no longer records it. Where the cache has only one revision, that is the one."""
+    if known := getattr(model.config, "_commit_hash", None):
+        return known
+    snapshot = _snapshot(model.config.name_or_path, None)
+    return snapshot.name if snapshot and len(list(snapshot.parent.iterdir())) == 1 else None
+
+
+def _snapshot(name: str, revision: str | None) -> Path | None:
+    """The folder in the Hub's cache that a name was loaded from. It is named for its commit."""
+    with suppress(HFValidationError):
+        found = try_to_load_from_cache(name, "config.json", revision=revision)
+        if isinstance(found, str) and not Path(name).is_dir():
+            return Path(found).parent
+    return None
 
 
 def load_tokenizer(

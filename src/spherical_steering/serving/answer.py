@@ -1,11 +1,14 @@
 """An answer's text as its tokens arrive, cut at the first stop string."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
 from spherical_steering.serving.engine import Order
+
+BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
 class Answer:
@@ -14,7 +17,7 @@ class Answer:
         self.stream = DecodeStream(skip_special_tokens=True)
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
-        self._decoded, self._held = 0, ""
+        self._streamed, self._decoded, self._held = 0, 0, ""
 
     def add(self, token: int) -> str:
         """The text that is now certain: whole characters that no stop string could start with."""
@@ -25,7 +28,13 @@ class Answer:
         if len(self.tokens) == self.order.max_tokens:
             self.finish_reason = "length"
             return self._rest(self.tokens)
-        return self._release(self.stream.step(self.tokenizer.backend_tokenizer, token) or "")
+        # One bad byte spoils the whole run of byte tokens that it is in, so a run waits for its
+        # end. Special tokens leave no text, and so end nothing.
+        backend = self.tokenizer.backend_tokenizer
+        if BYTE.fullmatch(backend.id_to_token(token) or "") or not backend.decode([token, token]):
+            return ""
+        waiting, self._streamed = self.tokens[self._streamed :], len(self.tokens)
+        return self._release(self.stream.step(backend, waiting) or "")
 
     def _rest(self, tokens: list[int]) -> str:
         whole = self.tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=True)

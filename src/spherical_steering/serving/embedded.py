@@ -3,7 +3,6 @@
 import asyncio
 import math
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -18,8 +17,8 @@ from spherical_steering.models.patching import patch
 from spherical_steering.models.sites import check_width, interception
 from spherical_steering.models.structure import Structure
 from spherical_steering.models.twin import make_twin
-from spherical_steering.serving.catalogue import Catalogue, Wish
-from spherical_steering.serving.engine import EngineError, Order, Sampling, Token
+from spherical_steering.serving.catalogue import Catalogue
+from spherical_steering.serving.engine import EngineError, Order, Token
 from spherical_steering.serving.mixer import Mixer
 from spherical_steering.serving.sampler import Sampler
 
@@ -43,6 +42,11 @@ class Embedded:
         context: int,
         cache_gb: float | None = None,
     ) -> None:
+        if structure.model.dtype == torch.float16:
+            raise SteeringError(
+                "In float16 one request can overflow, and this engine's attention would pass that "
+                "on to the rest of its batch. Use bfloat16 or float32."
+            )
         twin = make_twin(structure)
         sites = {site for each in catalogue.steerings.values() for site in each.operators}
         self.mixer = Mixer(catalogue, {site: twin.device_at(site) for site in sites})
@@ -60,11 +64,6 @@ class Embedded:
     async def start(self) -> None:
         self.loop = asyncio.get_running_loop()
         await self.batcher.start()
-        try:
-            async with aclosing(self.tokens(Order([0, 0], Wish(), [], Sampling(), 2, []))) as trial:
-                _ = [token async for token in trial]
-        except EngineError as error:
-            raise SteeringError(f"A trial request failed, so nothing is served: {error}") from error
 
     async def tokens(self, order: Order) -> AsyncGenerator[Token, None]:
         name, running = next(self.names), _Running(order, Sampler(order.sampling, order.prompt))

@@ -51,8 +51,7 @@ class Engine(Protocol):
     @property
     def is_healthy(self) -> bool: ...
 
-    async def start(self) -> None:
-        """Raises a `SteeringError` unless the model runs and the steering takes effect."""
+    async def start(self) -> None: ...
 
     def tokens(self, order: Order) -> AsyncGenerator[Token, None]:
         """Up to a stop token, which is included, or the limit. Closing it frees the slot."""

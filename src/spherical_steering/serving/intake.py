@@ -1,10 +1,11 @@
 """Turns a request's body into an order for an engine, or refuses it."""
 
-from pathlib import PurePath
+import warnings
+from pathlib import Path
 from typing import Any
 
 from spherical_steering.data.rendering import Renderer
-from spherical_steering.errors import SteeringError
+from spherical_steering.errors import SteeringError, SteeringWarning
 from spherical_steering.models.structure import Structure
 from spherical_steering.serving.catalogue import Catalogue, UnknownSteering, Wish
 from spherical_steering.serving.engine import Order
@@ -12,6 +13,8 @@ from spherical_steering.serving.requests import COMPLETION_TOKENS, Chat, Complet
 from spherical_steering.steering.applying import checked_renderer
 
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p")
+UNSERVED = {"num_beams": 1, "no_repeat_ngram_size": 0, "min_new_tokens": 0, "min_length": 0}
+UNSERVED |= dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"), 0)
 # No vocabulary averages so many characters a token, so longer text need not be tokenised.
 CHARACTERS_A_TOKEN = 64
 
@@ -32,12 +35,17 @@ class Intake:
         templates = ["raw", *["chat"] * bool(tokenizer.chat_template)]
         self.renderers = {t: Renderer(tokenizer, t, None, structure.vocabulary) for t in templates}
         given = structure.model.config.name_or_path
-        self.base = PurePath(given).name if PurePath(given).is_absolute() else given or "base"
+        self.base = (
+            Path(given).resolve().name if given and Path(given).is_dir() else given or "base"
+        )
         fitted = {each.origin.model.name for each in catalogue.steerings.values()}
         self.base_names = {self.base, given, *fitted} - {""}
         if taken := self.base_names & catalogue.steerings.keys():
             raise SteeringError(f"The file {min(taken)} has the name of its model. Rename it.")
         option = structure.generation_option
+        for name in (each for each, off in UNSERVED.items() if option({}, each) not in (None, off)):
+            message = f"The model's generation settings have {name}, which the server ignores."
+            warnings.warn(message, SteeringWarning, stacklevel=2)
         names = ["repetition_penalty", *SAMPLING_DEFAULTS * bool(option({}, "do_sample"))]
         self.defaults = {n: option({}, n) for n in names if option({}, n) is not None}
 

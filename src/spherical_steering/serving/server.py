@@ -10,6 +10,8 @@ import uvicorn
 from spherical_steering.errors import SteeringError
 from spherical_steering.progress import announce
 from spherical_steering.serving.app import is_loopback, make_app
+from spherical_steering.serving.catalogue import Wish
+from spherical_steering.serving.engine import Order, Sampling
 from spherical_steering.serving.exchange import Service
 
 DRAIN_SECONDS = 60
@@ -52,6 +54,7 @@ class Server(uvicorn.Server):
     async def _run_on(self, listener: socket.socket) -> None:
         try:
             await self.service.engine.start()
+            await self._try_engine()
             listener.listen()
             host, port = listener.getsockname()[:2]
             address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
@@ -61,6 +64,13 @@ class Server(uvicorn.Server):
                 raise RuntimeError("The engine failed, for the reason logged above.")
         finally:
             self.service.engine.stop()
+
+    async def _try_engine(self) -> None:
+        trial = Order([0, 0], Wish(), [], Sampling(), 2, [])
+        try:
+            _, _ = [token async for token in self.service.engine.tokens(trial)]
+        except Exception as error:  # Each engine has errors of its own.
+            raise SteeringError(f"A trial request failed, so nothing is served: {error}") from error
 
     async def on_tick(self, counter: int) -> bool:
         """A dead engine ends the process, so that whatever started it can start it again."""

@@ -10,6 +10,7 @@ from torch import nn
 
 from spherical_steering.data.rendering import Renderer
 from spherical_steering.errors import SteeringError
+from spherical_steering.models.loading import revision_of
 from spherical_steering.models.structure import Structure
 from spherical_steering.models.weights import adapters, sample_any, sample_weights
 from spherical_steering.steering.header import ModelIdentity, TemplateIdentity
@@ -25,7 +26,7 @@ def identify_model(
     return ModelIdentity(
         # A relative folder would name nothing once the file is used from elsewhere.
         name=str(Path(name).resolve()) if name and Path(name).is_dir() else name,
-        revision=getattr(structure.model.config, "_commit_hash", None),
+        revision=revision_of(structure.model),
         architecture=structure.config.model_type,
         layers=len(structure.blocks),
         width=structure.width,

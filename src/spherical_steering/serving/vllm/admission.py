@@ -32,8 +32,11 @@ def dosed(preprocess: Callable, core: Any, request: Any, *args: Any, **kwargs: A
     """In the core, which no request gets round. A dose that the client sent is replaced."""
     params = request.sampling_params
     if getattr(params, "extra_args", None):
-        prompt = request.prompt_token_ids or request.prompt_embeds
-        params.extra_args = params.extra_args | {KEY: _dose(core.vllm_config, params, len(prompt))}
+        ids = request.prompt_token_ids
+        dose = _dose(core.vllm_config, params, len(request.prompt_embeds if ids is None else ids))
+        params.extra_args = params.extra_args | {KEY: dose}
+        if dose and getattr(request, "block_hashes", None) is not None:
+            request.block_hashes = None  # A front end that made them knew nothing of the dose.
     return preprocess(core, request, *args, **kwargs)
 
 
@@ -47,6 +50,13 @@ def block_keys(keys_of: Callable, request: Any, start: int, end: int, *args: Any
         if strengths.any():
             keys = (*(keys or ()), (KEY, strengths.numpy().tobytes()))
     return keys, *rest
+
+
+def without_beams(convert: Callable, request: Any, *args: Any, **kwargs: Any) -> Any:
+    """vLLM's beam search drops a request's extra arguments, and would answer it unsteered."""
+    if (request.vllm_xargs or {}).get("steering") is not None:
+        raise VLLMValidationError("Beam search cannot be steered.", parameter="use_beam_search")
+    return convert(request, *args, **kwargs)
 
 
 def _dose(config: Any, params: Any, prompt_tokens: int) -> Dose:

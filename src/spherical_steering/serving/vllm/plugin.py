@@ -30,6 +30,16 @@ def register() -> None:
     _wrap(WorkerWrapperBase, "init_device", "worker.equipped")
 
 
+@cache
+def guard_server() -> None:
+    """Only for the process that reads the configuration, since these are slow to import."""
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+    from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+
+    for request in (ChatCompletionRequest, CompletionRequest):
+        _wrap(request, "to_beam_search_params", "admission.without_beams")
+
+
 def _wrap(owner: Any, name: str, around: str) -> None:
     original = getattr(owner, name)
 

@@ -1,4 +1,4 @@
-"""Before the first request, checks through the whole engine that each steering takes effect."""
+"""Before the first request, runs the model to see that each steering takes effect."""
 
 import random
 from collections.abc import Callable, Iterator

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from spherical_steering.errors import SteeringError
 from spherical_steering.models.skeleton import load_skeleton
 from spherical_steering.serving.catalogue import Catalogue
-from spherical_steering.serving.vllm.plugin import KEY
+from spherical_steering.serving.vllm.plugin import KEY, guard_server
 from spherical_steering.steering.identity import check_model, check_shape, identify_model
 
 
@@ -36,9 +36,15 @@ def completed(create: Callable, *args: Any, **kwargs: Any) -> Any:
         return config
     catalogue = _catalogue(settings)
     _check_modes(config)
+    guard_server()
     check_sites(catalogue)
     model = config.model_config
     structure, weights = load_skeleton(model.model, model.revision, model.trust_remote_code)
+    if not (weights or settings.allow_other_weights):
+        raise SteeringError(
+            f"{model.model} has no safetensors files to check the steering's weights against. "
+            "Convert it, or allow other weights."
+        )
     given = identify_model(structure, None, weights)
     for steering in catalogue.steerings.values():
         (check_shape if settings.allow_other_weights else check_model)(steering.origin.model, given)
