@@ -1,6 +1,8 @@
 """The six benchmarks, their protocols and presets, and the analyses."""
 
 import json
+import subprocess
+import sys
 from collections import Counter
 
 import datasets
@@ -83,6 +85,10 @@ def test_a_table_of_methods_goes_on_after_an_interruption(steer, data, tmp_path,
     )
     with pytest.raises(RuntimeError, match="Interrupted"):
         steer(line)
+    # A new process has not yet imported the operators that the checkpoint holds.
+    script = "import pathlib, sys, spherical_steering.learning.checkpoint as c\n"
+    script += "c.Checkpoint.open(pathlib.Path(sys.argv[1]), '')"
+    subprocess.run([sys.executable, "-c", script, *tmp_path.glob("*.checkpoint")], check=True)
     # Another command in the same folder leaves those cells alone.
     assert steer(f"benchmark winogrande --model model --data . --keep . {PAPER}")[0] == 0
     code, out, _ = steer(f"{line} --page out.html")

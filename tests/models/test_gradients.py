@@ -15,6 +15,7 @@ from tests.tiny import EXAMPLES, TOKENIZER, make_model
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_rerun_from_a_fork_has_the_gradient_of_a_whole_pass(family, small_batches, monkeypatch):
     monkeypatch.setattr("spherical_steering.models.kernels.SMALLEST_FOR_ONEDNN", 0)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     model, shift = make_model(family), torch.zeros(32, requires_grad=True)
     examples = Renderer(TOKENIZER, "raw", None, 272).examples(EXAMPLES)
     structure = find_structure(model)

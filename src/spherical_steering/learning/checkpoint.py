@@ -11,9 +11,11 @@ import torch
 
 from spherical_steering import processes
 from spherical_steering.errors import SteeringError
-from spherical_steering.geometry.operator import OPERATORS, Gate
+from spherical_steering.geometry.operator import Gate
 from spherical_steering.geometry.site import Site
 from spherical_steering.learning.candidates import Candidate
+from spherical_steering.plugins import load_plugins
+from spherical_steering.steering.edits import known_operators
 from spherical_steering.steering.storage import check_writable, write_atomically
 
 T = TypeVar("T")
@@ -33,8 +35,10 @@ class Checkpoint:
         check_writable(path)
         entries = {}
         if path.exists():
+            load_plugins()
+            harmless: list[Any] = [Candidate, Gate, Site, *known_operators().values()]
             try:
-                with torch.serialization.safe_globals([Candidate, Gate, Site, *OPERATORS.values()]):
+                with torch.serialization.safe_globals(harmless):
                     entries = torch.load(path, weights_only=True)
             except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError):
                 entries = {}

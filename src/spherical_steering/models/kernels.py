@@ -14,13 +14,15 @@ SMALLEST_FOR_ONEDNN = 2**14
 
 
 def suits_onednn(module: nn.Module) -> bool:
-    """torch sends float32 products to MKL, which is half as fast as oneDNN on AMD processors."""
+    """torch sends float32 products to MKL, which on AMD processors leaves AVX-512 unused and is
+    then half as fast as oneDNN. With AVX2 alone it is the faster."""
     return (
         type(module) in (nn.Linear, Conv1D)
         and type(module.weight) is nn.Parameter
         and module.weight.is_cpu
         and module.weight.numel() >= SMALLEST_FOR_ONEDNN
         and module.weight.dtype == torch.float32
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and torch.backends.mkl.is_available()
         and torch.backends.mkldnn.is_available()
     )

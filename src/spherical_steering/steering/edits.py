@@ -76,10 +76,15 @@ def restored(path: Path, header: Header, tensors: Mapping[str, Tensor]) -> Opera
     return operators
 
 
-def _operator_named(path: Path, name: str) -> type[Operator]:
+def known_operators() -> dict[str, type[Operator]]:
+    """An operator is known once its module is imported, which nothing else may have needed."""
     for module in BUILT_IN:
         import_module(f"spherical_steering.geometry.{module}")
-    if name not in OPERATORS:
+    return OPERATORS
+
+
+def _operator_named(path: Path, name: str) -> type[Operator]:
+    if name not in known_operators():
         load_plugins()
     if name not in OPERATORS:
         raise SteeringError(
