@@ -104,3 +104,5 @@ def test_the_command_runs_a_task(steer, tmp_path, monkeypatch):
         scores.mean().neg().exp().item(), rel=1e-3
     )
     assert results["config"]["steering"] == steering.digest
+    code, _, error = steer(f"{line}er --include_path tasks")
+    assert (code, "Tasks not found: owner" in error) == (2, True)

@@ -90,5 +90,7 @@ def lm_eval(context: Context, file: File, applying: Applying, hardware: Hardware
     before, sys.argv = sys.argv, ["lm-eval", "run", *context.args, *own]
     try:
         cli_evaluate()
+    except ValueError as error:  # Such as a task that it does not have.
+        raise SteeringError(f"lm-eval stopped: {error}") from error
     finally:
         sys.argv = before

@@ -87,7 +87,7 @@ class Placing:
         try:
             model, tokenizer = hardware.load(*source, images)
         except SteeringError as error:
-            if self.model is not None:
+            if self.model is not None or not isinstance(error.__cause__, OSError):
                 raise
             raise SteeringError(f"{error} Say where it is with --model.") from error
         own = [each.transfer(model) if self.allow_other_weights else each for each in steerings]

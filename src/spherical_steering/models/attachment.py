@@ -250,5 +250,5 @@ def _ended(new_tokens: Tensor, prompt_columns: int, stops: list[int]) -> Tensor:
 def _refuse_continuous(*_: Any, **__: Any) -> None:
     raise SteeringError(
         "Continuous batching packs requests where steer cannot tell them apart. "
-        "Use model.generate with a padded batch."
+        "Use model.generate with a padded batch, or `steer serve`."
     )
