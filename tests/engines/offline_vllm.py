@@ -1,13 +1,27 @@
 """Runs in vLLM's environment: requests through its own `LLM` class, one round after another."""
 
 import json
+import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
-from vllm import LLM, SamplingParams
+
+def interpret_triton():
+    """Model runner V2 needs Triton, whose interpreter runs anywhere. vLLM asks for a backend."""
+    sys.path.append(f"{sys.prefix}/triton")
+    from triton.backends import backends
+
+    driver = SimpleNamespace(is_active=lambda: False)
+    compiler = SimpleNamespace(supports_target=lambda _: False)
+    backends["cpu"] = SimpleNamespace(driver=driver, compiler=compiler)
 
 
 def main(job):
+    if os.environ.get("TRITON_INTERPRET"):
+        interpret_triton()
+    from vllm import LLM, SamplingParams
+
     if job.get("deaf"):  # As a release would be that renamed what the worker follows.
         from spherical_steering.serving.vllm import worker
 

@@ -99,7 +99,9 @@ INSIDE = {"environment": IN_PROCESS, "distributed_executor_backend": "uni"}
 SHARING_CORES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 # On a CPU, vLLM sets up a pipeline's buffers only in the warm-up of a compiled model.
 WARMED_UP = SHARING_CORES | {"VLLM_CPU_CI_ENV": "0"}
+SECOND_RUNNER = IN_PROCESS | {"TRITON_INTERPRET": "1", "VLLM_USE_V2_MODEL_RUNNER": "1"}
 MODES = {
+    "runner V2": INSIDE | {"environment": SECOND_RUNNER},
     "one stream": {"family": "gpt2"} | INSIDE,
     "transformers' blocks": {"model_impl": "transformers"} | INSIDE,
     "tensor parallel": {"tensor_parallel_size": 2, "environment": SHARING_CORES},
@@ -118,6 +120,7 @@ def test_a_mixed_batch_and_the_blocks_that_it_shares(vllm_bin, tmp_path, mode):
     rounds = [[request(*row) for row in rows], *([request(*row)] for row in later)]
     results = offline(vllm_bin, tmp_path, rounds, **MODES[mode])
     assert isinstance(results, list), results[-8000:]
+    assert ("Using V2 Model Runner" in (tmp_path / "log").read_text()) == (mode == "runner V2")
     tokens, cached = zip(*(each for own in results for each in own), strict=True)
     family = MODES[mode].get("family", "llama")
     wanted = [owed(*row, family=family) for row in rows + later]

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 import spherical_steering as ss
+from spherical_steering.models.continuous import IS_SUPPORTED
 from spherical_steering.serving.answer import Answer
 from spherical_steering.serving.catalogue import Catalogue, Wish
 from spherical_steering.serving.engine import Order, Sampling
@@ -24,6 +25,8 @@ from tests.serving import shop
 from tests.serving.running import client_of, in_a_thread, sent, wait_for
 from tests.serving.shop import LONG, TOKENIZER, ask, owed, stock
 from tests.serving.soak import soak
+
+pytestmark = pytest.mark.skipif(not IS_SUPPORTED, reason="This transformers is too old to serve")
 
 PROMPT = "Is ice hot?"
 CHAT = [{"role": "user", "content": PROMPT}]

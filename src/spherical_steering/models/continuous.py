@@ -8,6 +8,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
+import transformers
+from packaging.version import Version
 from torch import Tensor
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
@@ -16,6 +18,9 @@ from spherical_steering.models.patching import patch
 from spherical_steering.models.runner import ACCELERATOR_BATCH_TOKENS, CPU_BATCH_TOKENS
 from spherical_steering.models.structure import Structure
 
+# The internals used here differ in earlier releases.
+OLDEST = "5.27"
+IS_SUPPORTED = Version(transformers.__version__) >= Version(OLDEST)
 PAGE_TOKENS = 32
 CPU_CACHE_GB = 2.0
 
@@ -46,6 +51,11 @@ class Batcher:
         context: int,
         cache_gb: float | None,
     ) -> None:
+        if not IS_SUPPORTED:
+            raise SteeringError(
+                f"The embedded engine needs transformers {OLDEST} or later. Upgrade it, or use "
+                "--engine vllm."
+            )
         self.structure, self.step, self.on_failure = structure, step, on_failure
         on_cpu = structure.device.type == "cpu"
         cache_gb = cache_gb or (CPU_CACHE_GB if on_cpu else None)
