@@ -35,13 +35,14 @@ class Composed(Operator):
 
     def __post_init__(self) -> None:
         """Small operations cost their overhead, so like rotations share theirs."""
-        alike, singles = defaultdict(list), []
+        alike: dict[bool, list] = defaultdict(list)
+        singles: list[Member] = []
         for member in self.members:
             is_rotation = type(member.operator) is Rotation
             (alike[member.operator.gate is None] if is_rotation else singles).append(member)
         stacks = []
         for members in alike.values():
-            stack = stacked([operator for _, operator in members])  # type: ignore[misc]
+            stack = stacked([operator for _, operator in members])
             channels = [[each.channels.start] for each in members]
             stacks.append((torch.tensor(channels, device=stack.target.device), stack))
         object.__setattr__(self, "_stacks", tuple(stacks))

@@ -83,8 +83,8 @@ class SteeredLM(HFLM):
         scores = self._token_scores(examples, [moved for _, moved in by_prompt])
         results: list[Any] = [None] * len(requests)
         indices = [index for own in by_prompt.values() for index, _ in own]
-        for index, tokens in zip(indices, scores, strict=True):
-            counted = tokens[skipped[index] :]
+        for index, rows in zip(indices, scores, strict=True):
+            counted = rows[skipped[index] :]
             results[index] = float(counted[:, 0].double().sum()), bool(counted[:, 1].all())
             if requests[index][0] is not None:
                 self.cache_hook.add_partial("loglikelihood", requests[index][0], results[index])

@@ -46,7 +46,8 @@ class Imitation(Lesson):
 
     def fit(self, examples: Sequence[Encoded], seed: int) -> dict[int, Tensor]:
         """Least squares on the hidden states to start with, and then the KL of the outputs."""
-        self.rehearsal, self.wanted = Rehearsal(self.bench, examples, self.starts), {}
+        self.rehearsal = Rehearsal(self.bench, examples, self.starts)
+        self.wanted: dict[int, Tensor] = {}
         self.order = shuffled_order(len(self.rehearsal), self.steps, seed)
         groups = [
             {"params": [vector], "lr": RATE * size / math.sqrt(len(vector))}

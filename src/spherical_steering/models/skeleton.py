@@ -23,7 +23,9 @@ def load_skeleton(
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, **trust)
         with suppress(OSError):  # A model need not have one.
-            model.generation_config = GenerationConfig.from_pretrained(name, revision=revision)
+            model.generation_config = GenerationConfig.from_pretrained(
+                name, revision=revision or "main"
+            )
         folder = name
         if not Path(name).is_dir():
             folder = snapshot_download(name, revision=revision, allow_patterns="model*.safetensors")

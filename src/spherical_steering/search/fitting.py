@@ -110,7 +110,8 @@ def fit_each(
             )
             trials.append(Trial(operators, as_searched(searched), held_out, members(seen)))
             searches.append(searched)
-        findings = gather_findings(setting, trials, basis) if judged else None
-        report = findings and draw_verdict(findings, searches[0])
+        report = None
+        if judged:
+            report = draw_verdict(gather_findings(setting, trials, basis), searches[0])
         saved.discard()
         yield Steering(trials[0].operators, job.origin(method, where, parts[0][0]), report)

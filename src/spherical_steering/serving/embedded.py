@@ -118,7 +118,7 @@ class Embedded:
 
     def _fail(self, name: str, reason: str) -> None:
         if (running := self.running.get(name)) is not None:
-            self.loop.call_soon_threadsafe(_deliver, [(running, EngineError(reason))])
+            self.loop.call_soon_threadsafe(running.results.put_nowait, EngineError(reason))
 
 
 def _deliver(results: list[tuple[_Running, Token | EngineError]]) -> None:

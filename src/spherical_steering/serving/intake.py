@@ -97,7 +97,8 @@ class Intake:
         return [{"id": name, **common, "steering": own} for name, own in entries.items()]
 
     def _prompt(self, body: Chat | Completion, context: int) -> list[int]:
-        content, is_chat = body.content, isinstance(body, Chat)
+        content: Any = body.content
+        is_chat = isinstance(body, Chat)
         if not is_chat and not isinstance(content, str):
             if max(content) >= self.structure.vocabulary:
                 raise SteeringError(f"The model has no token {max(content)}. Send text.")

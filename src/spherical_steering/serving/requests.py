@@ -77,7 +77,7 @@ class Body(_Strict):
     def sampling(self, defaults: dict[str, Any]) -> Sampling:
         """`defaults` are the model's own."""
         given = self.model_dump(include=set(Sampling.__annotations__), exclude_none=True)
-        settings = {"temperature": 1.0} | defaults | given
+        settings: dict[str, Any] = {"temperature": 1.0} | defaults | given
         if settings["temperature"] < COLDEST or settings.get("top_p") == 0:
             settings |= {"temperature": 0.0, "top_p": 1.0}
         return Sampling(**settings | {"top_k": max(settings.get("top_k", 0), 0)})

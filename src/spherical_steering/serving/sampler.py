@@ -44,7 +44,7 @@ class Sampler:
         sampling = self.sampling
         if sampling.repetition_penalty != 1:
             seen = torch.tensor([self.tokens], device=scores.device)
-            scores = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(seen, scores)  # type: ignore[arg-type]
+            scores = RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty)(seen, scores)
         if sampling.presence_penalty or sampling.frequency_penalty:
             written = torch.tensor(self.tokens[self.prompt_tokens :], dtype=torch.long)
             counts = written.bincount(minlength=scores.shape[-1]).to(scores)

@@ -27,7 +27,7 @@ class Settings(BaseModel):
 
 def catalogue_of(config: Any) -> Catalogue | None:
     settings = _settings(config)
-    return settings and _catalogue(settings)
+    return None if settings is None else _catalogue(settings)
 
 
 def completed(create: Callable, *args: Any, **kwargs: Any) -> Any:
