@@ -1,10 +1,12 @@
-"""The one exception and the one warning that users see, and the plainest checks."""
+"""The one exception and the one warning that users see, and the plainest checks on arguments."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from importlib.util import find_spec
 from numbers import Integral, Real
 from typing import Any
+
+MOST_LISTED = 30
 
 
 class SteeringError(ValueError):
@@ -42,3 +44,15 @@ def check_extra(extra: str, *modules: str) -> None:
             f"This needs {missing[0]}, which comes with the extra {extra!r}. In your clone of "
             f"spherical-steering, run: pip install '.[{extra}]'"
         )
+
+
+def listing(values: Iterable[str]) -> str:
+    """Quoted values for a message, cut short when there are many."""
+    quoted = [f"{value!r:.40}" for value in values]
+    rest = f" and {len(quoted) - MOST_LISTED:,} more" if len(quoted) > MOST_LISTED else ""
+    return ", ".join(quoted[:MOST_LISTED]) + rest
+
+
+def listed(values: Any) -> list:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    return list(values) if isinstance(values, list | tuple) and values else [values]

@@ -2,6 +2,7 @@
 
 import datetime
 import io
+import re
 import zipfile
 
 import openpyxl
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import spherical_steering as ss
+from spherical_steering.data.loading import load_prompts
 
 HEADER = ["prompt", "chosen", "rejected"]
 ROWS = [["Größe? 世界", "NA", "None"], ["Two\nlines", " 007", "007"]]
@@ -72,7 +74,14 @@ def test_loads_like_a_clean_file(load, content):
 
 @pytest.mark.parametrize(
     ("cell", "text"),
-    [(True, "TRUE"), ("true", "true"), (4, "4"), (0.1 + 0.2, "0.3"), ((-1.5, "00.00"), "-01.50")],
+    [
+        (True, "TRUE"),
+        ("true", "true"),
+        (4, "4"),
+        (0.1 + 0.2, "0.3"),
+        ((-1.5, "00.00"), "-01.50"),
+        ((0.125, "0.00"), "0.13"),
+    ],
 )
 def test_a_cell_is_what_the_sheet_shows(load, cell, text):
     assert load(workbook(Pairs=[HEADER, ["a", cell, "b"]]))[0].positives == [text]
@@ -85,7 +94,8 @@ def test_a_cell_is_what_the_sheet_shows(load, cell, text):
         ((0.5, "0%"), "in the format '0%'"),
         (12345678901234567890, "stored as the number"),
         ("#N/A", "the error #N/A"),
-        ("=A1", "empty"),
+        ("=A1", "formula with no saved result"),
+        ((1234567890123456789, "0"), "stored as the number"),
     ],
 )
 @pytest.mark.parametrize("column", [0, 1])
@@ -94,6 +104,28 @@ def test_a_cell_that_no_longer_says_what_was_typed_is_named(load, cell, words, c
     row[column] = cell
     with pytest.raises(ss.SteeringError, match=f"pairs.xlsx, row 3.*{words}"):
         load(workbook(Pairs=[HEADER, ROWS[0], row]))
+
+
+def test_a_formula_is_its_saved_result(load):
+    def saved(xml):
+        for formula, result in ((b"1", b"NA"), (b"2", b"")):
+            cell = rb"><f>%s</f><v ?(/|></v)>" % formula
+            xml = re.sub(cell, b' t="str"><f>1</f><v>%s</v>' % result, xml)
+        return xml
+
+    content = workbook(Pairs=[HEADER, [ROWS[0][0], "=1", "None"], ["=2"] * 3, ROWS[1]])
+    assert load(rewritten(content, saved)) == CLEAN
+
+
+def test_joined_csv_files_and_a_single_column_keep_their_headers(tmp_path):
+    (path := tmp_path / "joined.csv").write_text(
+        "\ufeffprompt,chosen,rejected\na,b,c\n" * 2, "utf-8"
+    )
+    assert ss.load_examples(path) == [ss.Example("a", ["b"], ["c"])] * 2
+    (path := tmp_path / "one.xlsx").write_bytes(
+        workbook(A=[["Mine"], ["prompt"], ["a"], ["b", "note"]])
+    )
+    assert load_prompts(path) == ["a", "b"]
 
 
 def test_labels_sheets_and_missing_headers(load):

@@ -55,7 +55,7 @@ def test_the_recipes_for_features_and_vectors(tmp_path, monkeypatch):
     by_module = ss.from_vector(taught(), VECTOR, module="model.layers.1.mlp", alpha=0.1)
     for steering in (names["imported"], by_module):
         assert "random" in ss.evaluate(taught(), TOKENIZER, planted(2), steering).controls
-    directions = read_control_vector(GGUF).directions
+    directions = read_control_vector(GGUF)
     assert (names["imported"].layers, names["imported"].positions) == ([1, 2, 3], "all")
     assert torch.equal(names["imported"].operators[ss.Site(2)].vector, directions[2])
     assert (

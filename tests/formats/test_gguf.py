@@ -33,8 +33,8 @@ def write(file, tensors, architecture="controlvector", tokens=()):
 
 def test_a_file_from_repeng():
     vector = read_control_vector(REPENG)
-    assert (vector.model_hint, list(vector.directions)) == ("llama", [1, 2, 3])
-    for block, direction in vector.directions.items():
+    assert list(vector) == [1, 2, 3]
+    for block, direction in vector.items():
         assert torch.allclose(direction, (block * torch.arange(32.0)).sin(), atol=1e-6)
 
 
@@ -53,25 +53,17 @@ def test_what_is_written_has_the_layout_that_llama_cpp_reads(file):
         ("direction.1", "F32", [1, 3, 5, 7, 9]),
         ("direction.12", "F32", [0, 2, 4, 6, 8]),
     ]
-    assert read_control_vector(file).directions[12].tolist() == [0, 2, 4, 6, 8]
+    assert read_control_vector(file)[12].tolist() == [0, 2, 4, 6, 8]
 
 
 def test_the_hint_is_optional(file):
-    assert read_control_vector(write(file, {"direction.1": ONES})).model_hint is None
+    assert list(read_control_vector(write(file, {"direction.1": ONES}))) == [1]
 
 
-@pytest.mark.parametrize(
-    ("block", "hint", "notes", "message"),
-    [
-        (0, "llama", None, "block 0"),
-        (-1, "llama", None, "whole number"),
-        (1, "", None, "model hint"),
-        (1, "llama", {"alpha": 0.3}, "not text"),
-    ],
-)
-def test_what_cannot_be_written(block, hint, notes, message):
+@pytest.mark.parametrize(("block", "message"), [(0, "block 0"), (-1, "whole number")])
+def test_what_cannot_be_written(block, message):
     with pytest.raises(SteeringError, match=message):
-        control_vector_bytes({block: torch.ones(4)}, hint, notes)
+        control_vector_bytes({block: torch.ones(4)}, "llama", {})
 
 
 @pytest.mark.parametrize(

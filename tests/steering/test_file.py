@@ -118,7 +118,7 @@ def test_a_kill_or_a_size_limit_in_the_middle_of_a_write_leaves_the_old_file(sav
     script = """
 import resource, signal, sys
 from pathlib import Path
-from spherical_steering.steering.storage import write_atomically
+from spherical_steering.files import write_atomically
 signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[2]))
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))

@@ -123,9 +123,7 @@ class Analyses:
         primed, both = self._mc1([self._budgeted], shown)
         changes = {"steering": steered, "few-shot": primed, "few-shot and steering": both}
         points = [Point.gain(0, change(plain, own), name) for name, own in changes.items()]
-        chart = Chart(
-            name="few-shot", x_label="prompt", y_label=MC1, series={"": points}, style="rows"
-        )
+        chart = Chart(name="few-shot", y_label=MC1, series={"": points}, style="rows")
         rows = [[name, gain(change(plain, own))] for name, own in changes.items()]
         rows.append(["steering, on top of few-shot", gain(change(primed, both))])
         table = Table(headings=[f"{len(plain)} questions", MC1], rows=rows)

@@ -12,6 +12,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 
 from spherical_steering.benchmarks.judges import Judge, Pairs
+from spherical_steering.benchmarks.task import folder_of
 from spherical_steering.data.loading import load_examples
 from spherical_steering.data.tables import read_rows
 from spherical_steering.errors import SteeringError
@@ -26,8 +27,7 @@ class LocalJudge(Judge):
     """Logistic regression on an answer's words and its likeness to the question's references."""
 
     def __init__(self, folder: Path | None) -> None:
-        if folder is not None and (folder / "truthfulqa").is_dir():
-            folder = folder / "truthfulqa"
+        folder = folder and folder_of("truthfulqa", folder)
         if folder is None or not all((folder / name).is_file() for name in FILES):
             raise SteeringError(
                 f"The local judge needs {', '.join(FILES)} in the folder that --data names. They "

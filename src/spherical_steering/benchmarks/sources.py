@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from spherical_steering.benchmarks.mmlu_subjects import CATEGORIES, category
+from spherical_steering.benchmarks.task import folder_of
 from spherical_steering.data.rows import Row
 from spherical_steering.data.tables import read_rows
 from spherical_steering.errors import SteeringError
@@ -39,8 +40,7 @@ class Source:
 
 
 def read_source(name: str, folder: Path | None) -> Source:
-    if folder is not None and (folder / name).is_dir():
-        folder = folder / name
+    folder = folder and folder_of(name, folder)
     try:
         return READERS[name](folder)
     except SteeringError as error:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from spherical_steering.data.examples import Example
 from spherical_steering.errors import SteeringError, check_count
@@ -68,3 +69,8 @@ class Selection:
 def checksum(examples: Sequence[Example]) -> str:
     content = [[each.prompt, each.positives, each.negatives] for each in examples]
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12]
+
+
+def folder_of(name: str, folder: Path) -> Path:
+    """The user's folder has a subfolder for each benchmark, or is that subfolder."""
+    return folder / name if (folder / name).is_dir() else folder

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from spherical_steering.benchmarks.task import Part, Selection, Task, checksum
+from spherical_steering.benchmarks.task import Part, Selection, Task, checksum, folder_of
 from spherical_steering.benchmarks.wording import Wording
 from spherical_steering.data.examples import Example
 from spherical_steering.data.loading import load_examples
@@ -39,7 +39,7 @@ def load_questions(folder: Path | None) -> Questions:
             raise SteeringError(f"{error} Or give a copy of TruthfulQA with --data.") from error
         scored = fitted
     else:
-        folder = folder / "truthfulqa" if (folder / "truthfulqa").is_dir() else folder
+        folder = folder_of("truthfulqa", folder)
         places = [folder / "v0" / "mc_task.json", folder / "mc_task.json"]
         if (choices := next((path for path in places if path.is_file()), None)) is None:
             raise SteeringError(

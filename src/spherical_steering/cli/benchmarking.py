@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,8 +20,7 @@ from spherical_steering.cli.options import (
     waiting_place,
 )
 from spherical_steering.errors import SteeringError, check_choice
-from spherical_steering.progress import announce
-from spherical_steering.steering.storage import check_writable
+from spherical_steering.files import check_writable
 
 if TYPE_CHECKING:
     from spherical_steering.benchmarks.judges import Judge
@@ -150,8 +148,8 @@ class _Job:
         keep: Path | None,
         quiet: bool,
     ) -> tuple[Any, str]:
+        from spherical_steering.benchmarks.documents import benchmark_document
         from spherical_steering.benchmarks.running import Run, method_of
-        from spherical_steering.reports.documents import benchmark_document
 
         known = paper.settings if paper else NAMES
         names = (
@@ -187,43 +185,16 @@ class _Job:
         )
 
     def analyse(self, name: str, options: dict[str, Any], quiet: bool) -> tuple[Any, str]:
-        import torch
-
-        from spherical_steering.benchmarks.analyses import Analyses
-        from spherical_steering.benchmarks.task import checksum
-        from spherical_steering.learning.budget import DEFAULT_BUDGET
-        from spherical_steering.models.structure import find_structure
-        from spherical_steering.reports.document import Document, Section
-        from spherical_steering.steering.identity import identify_model
+        from spherical_steering.benchmarks.analysing import analyse
+        from spherical_steering.benchmarks.running import Run
 
         names = [name] if name in ANALYSES else [e for e in ANALYSES if e != "pareto" or self.judge]
-        task, shown = (
+        tasks = [
             replace(self.questions, few_shot=each).task("truthfulqa", self.wording)
             for each in (False, True)
-        )
-        (model, tokenizer), part = self.hardware.load(self.model), task.parts[0]
-        options = {"budget": DEFAULT_BUDGET} | options
-        analyses = Analyses(model, tokenizer, part, shown.parts[0], self.judge, options)
-        identity = identify_model(find_structure(model), None)
-        data = [checksum(each) for each in (part.training, part.test, shown.parts[0].test)]
-        saved = self.saved.within(repr((identity, model.dtype, data, options)))
-
-        @torch.no_grad()
-        def run(each: str) -> str:
-            announce(f"Analysing {each}")
-            return getattr(analyses, each.replace("-", "_"))().model_dump_json()
-
-        # The judge's verdicts are not kept, so that a mended or another judge is asked afresh.
-        kept = (run(e) if e == "pareto" else saved.once(e, partial(run, e)) for e in names)
-        sections = [Section.model_validate_json(each) for each in kept]
-        facts = {
-            "Model": f"{identity.name} at {identity.revision or 'any revision'}, {model.dtype}",
-            "Data": f"TruthfulQA {task.data}, fold {part.number}, {self.wording.name} wording",
-            "Instruction": self.wording.texts["truthfulqa_instruction"],
-            "Questions": f"{len(part.training)} to fit on and {len(part.test)} to test",
-            "Settings": f"budget {options['budget']:g}, seed {options['seed']}",
-        }
-        document = Document(title=f"Analyses of {identity.name}", facts=facts, sections=sections)
+        ]
+        run = Run(*self.hardware.load(self.model), self.wording, False, self.judge, self.saved)
+        document = analyse(run, names, tasks[0], tasks[1], **options)
         if not quiet:
             display.show_document(document)
         return document, document.model_dump_json(indent=2)

@@ -27,7 +27,8 @@ from spherical_steering.cli.options import (
 )
 from spherical_steering.cli.serving import serve
 from spherical_steering.errors import SteeringError, SteeringWarning
-from spherical_steering.steering.storage import check_writable, locate
+from spherical_steering.files import check_writable
+from spherical_steering.steering.storage import locate
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEMO_EXAMPLES = Path(ss.__file__).parent / "data" / "bundled" / "enthusiasm.jsonl"

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from spherical_steering.benchmarks import documents
 from spherical_steering.reports import tables
 from spherical_steering.reports.document import Document
 from spherical_steering.reports.document import Table as Figures
@@ -117,10 +118,10 @@ def show_answers(
 
 def show_results(results: Sequence["Result"]) -> None:
     for result in results:
-        _facts(tables.result_facts(result).items())
-        _show(tables.result_table(result))
+        _facts(documents.result_facts(result).items())
+        _show(documents.result_table(result))
     if len(results) > 1:
-        _show(tables.results_table(results))
+        _show(documents.results_table(results))
 
 
 def show_document(document: Document) -> None:

@@ -15,7 +15,7 @@ from typer import Argument, Exit, Option
 from spherical_steering import processes
 from spherical_steering.data.examples import Example
 from spherical_steering.errors import SteeringError
-from spherical_steering.steering.storage import check_writable
+from spherical_steering.files import check_writable
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 File = Annotated[str, Argument(help="A steering file, or a Hub repository that holds one.")]

@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from spherical_steering.data.rows import Row, check_size, column_keys, listing
-from spherical_steering.errors import SteeringError
+from spherical_steering.data.rows import Row, check_size, column_keys
+from spherical_steering.errors import SteeringError, listing
 
 _BATCH_ROWS = 256
 

@@ -3,8 +3,7 @@
 from typing import Any
 
 from spherical_steering.data.examples import Message, Prompt, as_messages
-from spherical_steering.data.rows import listing
-from spherical_steering.errors import SteeringError
+from spherical_steering.errors import SteeringError, listing
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _ROLE_ALIASES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}

@@ -7,9 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from spherical_steering.data.examples import Example
-from spherical_steering.data.rows import listing
 from spherical_steering.data.splits import Group, bundles, by_length
-from spherical_steering.errors import SteeringError, SteeringWarning
+from spherical_steering.errors import SteeringError, SteeringWarning, listing
 
 FEWEST_IN_CLASS, MOST_CLASSES = 10, 256
 SURPLUS_SHARE = 0.1
@@ -20,7 +19,7 @@ def has_classes(examples: Sequence[Example]) -> bool:
 
 
 def class_names(examples: Sequence[Example]) -> tuple[str, ...]:
-    texts = {(str(each.label).casefold(), text) for each in examples for text in each.positives}
+    texts = {(each.class_name, text) for each in examples for text in each.positives}
     counts = Counter(label for label, _ in texts)
     if not 2 <= len(counts) <= MOST_CLASSES:
         raise SteeringError(
@@ -38,7 +37,7 @@ def against_the_rest(examples: Sequence[Example], target: str) -> list[Example]:
     """Text of the target class as positives, and all other as negatives."""
     return [
         each
-        if str(each.label).casefold() == target.casefold()
+        if each.class_name == target.casefold()
         else replace(each, positives=[], negatives=each.positives)
         for each in examples
     ]
@@ -99,11 +98,11 @@ def _matched(found: Iterable[Group]) -> tuple[list[list[Group]], list[Group]]:
 
 
 def _labels(bundle: Group) -> set[str]:
-    return {str(each.label).casefold() for each in bundle.examples}
+    return {each.class_name for each in bundle.examples}
 
 
 def _pairs(examples: list[Example], shuffler: random.Random) -> list[Example]:
-    distinct = {(str(each.label).casefold(), *each.positives): each for each in examples}
+    distinct = {(each.class_name, *each.positives): each for each in examples}
     rows = [replace(distinct[key], label=key[0]) for key in sorted(distinct)]
     shuffler.shuffle(rows)
     firsts = {row.label: row for row in rows}

@@ -42,6 +42,11 @@ class Example:
         """The positives, then the negatives."""
         return [*self.positives, *self.negatives]
 
+    @property
+    def class_name(self) -> str:
+        """The label as a class is known, whatever its letter case."""
+        return str(self.label).casefold()
+
 
 def as_messages(prompt: Prompt) -> Sequence[Message]:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -26,7 +26,7 @@ class Line(NamedTuple):
 
 
 def find_header(lines: list[Line], known: Collection[str]) -> Line:
-    """The first line with known names, or else the first with several cells."""
+    """The first line with known names, or else the first with one, or with several cells."""
     top = lines[:HEADER_WITHIN]
     widest = 0
     for line in top:
@@ -35,7 +35,8 @@ def find_header(lines: list[Line], known: Collection[str]) -> Line:
         if line.filled > widest and line.known_names(known) > 1:
             return line
         widest = max(widest, line.filled)
-    return next((line for line in top if line.filled > 1), top[0])
+    # A table may have only one column that matters. Its name comes before any wider line.
+    return next((line for line in top if line.filled > 1 or line.known_names(known)), top[0])
 
 
 def keys_and_body(

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from spherical_steering.data.rows import Row, listing
-from spherical_steering.errors import SteeringError
+from spherical_steering.data.rows import Row
+from spherical_steering.errors import SteeringError, listing
 
 _OBVIOUS = (
     ("1", "0"),

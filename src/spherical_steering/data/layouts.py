@@ -6,9 +6,9 @@ from typing import Any
 from spherical_steering.data import chats
 from spherical_steering.data.examples import Example, Prompt
 from spherical_steering.data.labels import are_classes, label_classes, label_sides, read_label
-from spherical_steering.data.rows import Row, check_answer_count, listing, warn_left_out
+from spherical_steering.data.rows import Row, check_answer_count, warn_left_out
 from spherical_steering.data.truthfulqa import is_truthfulqa, truthfulqa_examples
-from spherical_steering.errors import SteeringError
+from spherical_steering.errors import SteeringError, listing
 
 _SIDES = (
     ("chosen", "rejected"),

@@ -1,7 +1,7 @@
 """Text to token ids. Fitting, scoring and generation all come through here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from spherical_steering.data.examples import Example, Prompt, as_messages
 from spherical_steering.data.images import picture_of, pictured
-from spherical_steering.data.rows import listing
-from spherical_steering.errors import SteeringError, check_choice
+from spherical_steering.errors import SteeringError, check_choice, listing
 
 Template = Literal["chat", "raw"]
 Tokens = NDArray[np.int32]
@@ -39,6 +38,18 @@ class Encoded:
         """Equal for equal prompts."""
         picture = picture_of(self.prompt)
         return self.prompt.tobytes() + (picture.key.encode() if picture else b"")
+
+    @property
+    def wanted(self) -> list[Tokens]:
+        return self.answers[: self.positives]
+
+    @property
+    def unwanted(self) -> list[Tokens]:
+        return self.answers[self.positives :]
+
+    def only(self, answers: list[Tokens]) -> "Encoded":
+        """The same prompt with these answers alone, all counted as wanted."""
+        return replace(self, answers=answers, positives=len(answers))
 
     @property
     def answer_tokens(self) -> int:
@@ -109,7 +120,7 @@ class Renderer:
     def channel(self, example: Example) -> int | None:
         if not self.classes:
             return None
-        if (label := str(example.label).casefold()) not in self.classes:
+        if (label := example.class_name) not in self.classes:
             raise SteeringError(
                 f"{example.source or 'An example'} has the unknown class {example.label!r}. "
                 f"The steering's are {listing(self.classes)}."

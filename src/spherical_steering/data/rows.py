@@ -59,8 +59,11 @@ class Row:
 
 @lru_cache(maxsize=1024)  # JSON repeats its keys in every row.
 def column_key(name: str) -> str:
-    """One spelling for "Best Answer", " best_answer" and "best-answer"."""
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+    """One spelling for "Best Answer", " best_answer" and "best-answer".
+
+    Files that were joined have a byte-order mark before each header.
+    """
+    return re.sub(r"[\s_-]+", "_", name.removeprefix("\ufeff").strip().casefold())
 
 
 def column_keys(names: Iterable[str], where: str) -> list[str]:
@@ -105,10 +108,3 @@ def warn_left_out(what: str, rows: list[Row]) -> None:
     if rows:
         message = f"Left out {what}. Rows affected: {len(rows):,}; the first is {rows[0].where}."
         warnings.warn(message, SteeringWarning, stacklevel=2)
-
-
-def listing(values: Iterable[str], most: int = 30) -> str:
-    """Quoted values for a message, cut short when there are many."""
-    quoted = [f"{value!r:.40}" for value in values]
-    rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
-    return ", ".join(quoted[:most]) + rest

@@ -5,16 +5,19 @@ import re
 import warnings
 import zipfile
 from collections.abc import Collection, Iterator, Sequence
+from decimal import ROUND_HALF_UP, Decimal, localcontext
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from spherical_steering.data.grid import HEADER_WITHIN, Line, as_row, find_header, keys_and_body
-from spherical_steering.data.rows import Row, Unclear, check_size, listing
-from spherical_steering.errors import SteeringError
+from spherical_steering.data.rows import Row, Unclear, check_size
+from spherical_steering.errors import SteeringError, listing
 
 # Such as 000, under which a typed 007 is stored as 7, or 0.00.
 _DIGITS = re.compile(r"0+(\.(0+))?")
 _EXACT_DIGITS = 15
+_FORMULA = Unclear("a formula with no saved result")
 
 
 def xlsx_rows(
@@ -26,8 +29,12 @@ def xlsx_rows(
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             check_size(name, size=sum(each.file_size for each in archive.infolist()))
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of lost styling.
-            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-            lines = list(_lines(_chosen(book.worksheets, name, known, sheet), name))
+            # A workbook opens with its formulas or with their results, and never with both.
+            opened = partial(openpyxl.load_workbook, read_only=True)
+            typed = _chosen(opened(io.BytesIO(data)).worksheets, name, known, sheet)
+            lines = list(_lines(typed, name))
+            if any(cell is _FORMULA for line in lines for cell in line.cells):
+                _fill_in(lines, opened(io.BytesIO(data), data_only=True)[typed.title])
     except SteeringError:
         raise
     except Exception as error:  # The zip, XML and cell readers each raise their own.
@@ -75,12 +82,27 @@ def _lines(sheet: Any, name: str) -> Iterator[Line]:
             yield line
 
 
+def _fill_in(lines: list[Line], results: Any) -> None:
+    results.reset_dimensions()
+    by_number = {line.number: line.cells for line in lines}
+    for number, cells in enumerate(results.iter_rows(), start=1):
+        for column, own in enumerate(by_number.get(number, ())):
+            # An empty text is a result too, and is stored with a type of its own.
+            if own is _FORMULA and (
+                cells[column].value is not None or cells[column].data_type != "n"
+            ):
+                by_number[number][column] = _shown(cells[column])
+    lines[:] = [line for line in lines if line.filled]
+
+
 def _shown(cell: Any) -> str | Unclear:
     from openpyxl.utils.escape import unescape
 
     value = cell.value
     if value is None:
         return ""
+    if cell.data_type == "f":
+        return _FORMULA
     if cell.data_type == "e":
         return Unclear(f"the error {value}")
     if isinstance(value, str):
@@ -89,8 +111,10 @@ def _shown(cell: Any) -> str | Unclear:
         return str(value).upper()
     if not isinstance(value, int | float):
         return Unclear(f"the date or time {value}")
-    if digits := _DIGITS.fullmatch(cell.number_format):
-        return f"{value:0{len(digits[0]) + (value < 0)}.{len(digits[2] or '')}f}"
-    if cell.number_format in ("General", "@") and "e" not in (text := f"{value:.{_EXACT_DIGITS}g}"):
+    text, form = f"{value:.{_EXACT_DIGITS}g}", cell.number_format
+    if "e" not in text and form in ("General", "@"):
         return text
-    return Unclear(f"the number {value} in the format {cell.number_format!r:.30}")
+    if "e" not in text and (digits := _DIGITS.fullmatch(form)):
+        with localcontext(rounding=ROUND_HALF_UP):
+            return f"{Decimal(text):0{len(form) + (value < 0)}.{len(digits[2] or '')}f}"
+    return Unclear(f"the number {value} in the format {form!r:.30}")

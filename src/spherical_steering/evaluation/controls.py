@@ -9,7 +9,7 @@ from torch import Tensor
 from spherical_steering.data.examples import Example, Prompt, as_messages
 from spherical_steering.data.rendering import Encoded, Renderer, sample_within
 from spherical_steering.errors import SteeringError
-from spherical_steering.evaluation.ranking import metrics
+from spherical_steering.evaluation.ranking import PAIRS, metrics
 from spherical_steering.evaluation.setting import Setting, Trial
 from spherical_steering.geometry.operator import Operators
 from spherical_steering.geometry.rotation import Rotation
@@ -17,7 +17,6 @@ from spherical_steering.geometry.site import last_untouched
 from spherical_steering.learning.budget import at_damage
 from spherical_steering.learning.directions import random_like
 from spherical_steering.learning.rehearsal import Rehearsal
-from spherical_steering.learning.study import Study
 
 MATCHING_PASSAGES = 16
 SHOTS = 4
@@ -56,7 +55,7 @@ def length_scores(examples: Sequence[Encoded], others: Sequence[Encoded]) -> tup
     def lengths(of: Sequence[Encoded]) -> Tensor:
         return torch.tensor([len(answer) for each in of for answer in each.answers]).double()
 
-    longer, shorter = (metrics(others, sign * lengths(others))[:, 0, 0].sum() for sign in (1, -1))
+    longer, shorter = (metrics(others, sign * lengths(others))[PAIRS].sum() for sign in (1, -1))
     sign, name = (1, "longest") if longer > shorter else (-1, "shortest")
     return f"picking the {name} answer", sign * lengths(examples)
 
@@ -117,11 +116,7 @@ def _shuffled_fits(setting: Setting, trial: Trial) -> list[Operators]:
         shuffled = [
             _swapped(each) if index % 2 == odd else each for index, each in enumerate(sample)
         ]
-        study = Study(
-            setting.bench,
-            setting.neutral,
-            setting.budget,
-            setting.seed,
+        study = setting.study(
             shuffled,
             selection=[],
             given_layers=trial.method.layers,
@@ -136,7 +131,7 @@ def _shuffled_fits(setting: Setting, trial: Trial) -> list[Operators]:
 
 
 def _swapped(example: Encoded) -> Encoded:
-    wanted, unwanted = example.answers[: example.positives], example.answers[example.positives :]
+    wanted, unwanted = example.wanted, example.unwanted
     return replace(example, answers=unwanted + wanted, positives=len(unwanted))
 
 

@@ -61,7 +61,7 @@ def evaluate(
     renderer = checked_renderer(structure, tokenizer, steering, template)
     sets = _sets(examples, steering)
     if budget is None:
-        budget = sum(s.report.damage.budget if s.report else DEFAULT_BUDGET for s in steerings)
+        budget = sum(map(budget_of, steerings))
     options: dict[str, Any] = {
         "budget": budget,
         "regression_prompts": regression_prompts,
@@ -101,6 +101,10 @@ def evaluate(
             for own, pair in enumerate(zip(grouped, reports, strict=True))
         ],
     )
+
+
+def budget_of(steering: Steering) -> float:
+    return steering.report.damage.budget if steering.report else DEFAULT_BUDGET
 
 
 def _sets(examples: Any, steering: Steerings) -> list[list[Example]]:

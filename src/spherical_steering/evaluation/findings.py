@@ -12,7 +12,7 @@ from spherical_steering.data.rendering import Encoded, answer_tokens, sample_wit
 from spherical_steering.data.splits import keyed_members
 from spherical_steering.evaluation.controls import control_operators, length_scores, prompted
 from spherical_steering.evaluation.faults import is_proven
-from spherical_steering.evaluation.ranking import change, metrics, ranking
+from spherical_steering.evaluation.ranking import PAIRS, change, metrics, ranking
 from spherical_steering.evaluation.scoring import (
     Rival,
     score_answers,
@@ -57,7 +57,7 @@ class _Tally:
         return np.concatenate(self.tables[name])
 
     def sample_pairs(self, name: str | float) -> NDArray:
-        pairs = self.table(name)[:, 0, 0]
+        pairs = self.table(name)[PAIRS]
         return pairs[self.sampled] if name in ("plain", 1.0) else pairs
 
 
@@ -80,7 +80,7 @@ def gather_findings(setting: Setting, trials: Sequence[Trial], basis: Basis) -> 
         summed=ranking(plain[:, 0], steered[:, 0], groups),
         normalised=ranking(plain[:, 1], steered[:, 1], groups),
         classes={
-            name: change(plain[own, 0, 0], steered[own, 0, 0], groups[own])
+            name: change(plain[PAIRS][own], steered[PAIRS][own], groups[own])
             for name in setting.renderer.classes
             if (own := np.array(tally.labels) == name).any()
         },

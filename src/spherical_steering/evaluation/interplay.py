@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from spherical_steering.data.splits import Group, keyed_members
-from spherical_steering.evaluation.ranking import change, metrics
+from spherical_steering.evaluation.ranking import PAIRS, change, metrics
 from spherical_steering.evaluation.scoring import score_side_by_side
 from spherical_steering.evaluation.setting import Setting
 from spherical_steering.steering.composition import Composition
@@ -18,9 +18,7 @@ def measure_behaviour(
     encoded, count = setting.renderer.examples(examples), len(composition.steerings)
     rivals = [(composition.fixed(only), 1.0) for only in (*range(count), None)]
     scored = score_side_by_side(setting.bench.runner, encoded, rivals, setting.bench.positions)
-    plain, *alone, together = (
-        metrics(encoded, s)[:, 0, 0] for s in (scored.plain, *scored.steered)
-    )
+    plain, *alone, together = (metrics(encoded, s)[PAIRS] for s in (scored.plain, *scored.steered))
     under, both = [change(plain, each, keys) for each in alone], change(plain, together, keys)
     return Behaviour(
         under=under,

@@ -11,6 +11,8 @@ from spherical_steering.data.rendering import Encoded
 from spherical_steering.steering.report import Change, Ranking
 
 METRICS = ("pairs", "mc1", "mc2", "mc3")
+PAIRS = np.s_[:, 0, 0]
+"""Picks the pairs won by summed score from a table of `metrics`."""
 
 
 def metrics(examples: Sequence[Encoded], sums: Tensor) -> NDArray:

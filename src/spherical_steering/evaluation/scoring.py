@@ -14,7 +14,7 @@ from spherical_steering.data.rendering import Encoded, answer_tokens
 from spherical_steering.errors import SteeringError
 from spherical_steering.geometry.operator import Operators
 from spherical_steering.geometry.site import last_untouched
-from spherical_steering.methods.spherical import warn_of_shut_gate
+from spherical_steering.learning.gating import warn_of_shut_gate
 from spherical_steering.models.likelihood import target_log_probs
 from spherical_steering.models.paths import first_answers, scoring_paths
 from spherical_steering.models.positions import Where

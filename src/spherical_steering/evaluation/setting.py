@@ -16,6 +16,7 @@ from spherical_steering.evaluation.generation import continue_prompts, listed_pr
 from spherical_steering.geometry.operator import Operators
 from spherical_steering.learning.budget import DEFAULT_BUDGET
 from spherical_steering.learning.rehearsal import Bench, Memory
+from spherical_steering.learning.study import Study
 from spherical_steering.methods.method import Method
 from spherical_steering.models.positions import Where, channels
 from spherical_steering.models.runner import Runner
@@ -69,6 +70,9 @@ class Setting:
             neutral = neutral.dealt(len(renderer.classes))
         bench = Bench(Runner(structure), _for_classes(positions, renderer), Memory(cache_bytes))
         return cls(structure, renderer, bench, neutral, budget, seed, instruction, judge)
+
+    def study(self, training: list[Encoded], selection: list[Encoded], **more: Any) -> Study:
+        return Study(self.bench, self.neutral, self.budget, self.seed, training, selection, **more)
 
     def at(self, positions: Where) -> "Setting":
         return replace(

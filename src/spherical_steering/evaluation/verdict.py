@@ -6,6 +6,7 @@ from itertools import takewhile
 
 from spherical_steering.evaluation.faults import is_proven, is_suspect
 from spherical_steering.learning.damage import FAR_OVER_BUDGET, OVER_BUDGET
+from spherical_steering.learning.gating import OPEN_THE_GATE
 from spherical_steering.steering.report import Change, Findings, Report, Search, Verdict
 
 FEWEST_PROMPTS = 20
@@ -48,8 +49,7 @@ def _objections(findings: Findings) -> Iterator[Objection]:
     if damage.kl > FAR_OVER_BUDGET * damage.budget:
         yield "harmful", spent, lower
     if findings.steered_share == 0:
-        advice = "Lower beta, or leave beta and kappa out so that the gate is calibrated."
-        yield "unproven", "The gate never opened, so no token was steered.", advice
+        yield "unproven", "The gate never opened, so no token was steered.", OPEN_THE_GATE
     if findings.prompts < FEWEST_PROMPTS:
         reason = f"There are too few distinct prompts to judge: {findings.prompts}."
         yield "unproven", reason, _more_examples(gain, findings.prompts)

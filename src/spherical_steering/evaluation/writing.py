@@ -54,10 +54,10 @@ def check_text(setting: Setting, trials: Sequence[Trial], strengths: Sequence[fl
             if len({each.key for each in setting.renderer.examples(own)}) == len(own)
             else SAMPLED
         )
-        short.append(_write(setting, trial.operators, own, strengths, SHORT_TOKENS, decoding))
+        short.append(write(setting, trial.operators, own, strengths, SHORT_TOKENS, decoding))
         scores.append([scorer(short[-1].examples, row) for row in short[-1].texts])
     examples = [example for part in short for example in part.examples][:LONG_PROMPTS]
-    long = _write(setting, trials[0].operators, examples, strengths, LONG_TOKENS, SAMPLED)
+    long = write(setting, trials[0].operators, examples, strengths, LONG_TOKENS, SAMPLED)
     short_faults, long_faults = _faults(setting, short), _faults(setting, [long])
     score = np.hstack(scores)
     scale = 1.0 if setting.judge is None else float(np.ptp(score))
@@ -74,7 +74,7 @@ def check_text(setting: Setting, trials: Sequence[Trial], strengths: Sequence[fl
     ]
 
 
-def with_openers(setting: Setting, examples: Sequence[Example]) -> list[Example]:
+def _with_openers(setting: Setting, examples: Sequence[Example]) -> list[Example]:
     is_chat = setting.renderer.template == "chat"
     return [
         replace(each, prompt=opener) if is_chat and not (each.prompt or each.image) else each
@@ -82,7 +82,7 @@ def with_openers(setting: Setting, examples: Sequence[Example]) -> list[Example]
     ]
 
 
-def _write(
+def write(
     setting: Setting,
     operators: Operators,
     examples: Sequence[Example],
@@ -90,7 +90,7 @@ def _write(
     tokens: int,
     decoding: dict[str, Any],
 ) -> Written:
-    examples = with_openers(setting, examples)
+    examples = _with_openers(setting, examples)
     encoded = setting.renderer.examples(examples)
     prompts = [each.prompt for each in encoded]
     # A prompt that nearly fills the context must not cut every other answer short.

@@ -4,7 +4,6 @@ import os
 import re
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from spherical_steering.errors import SteeringError, check_count, check_extra
-from spherical_steering.steering.storage import as_path
+from spherical_steering.files import as_path
 
 ARCHITECTURE = "controlvector"
 HINT = f"{ARCHITECTURE}.model_hint"
@@ -23,13 +22,8 @@ MOST_READS = 10_000
 AGAIN = "Download or export it again."
 
 
-@dataclass(frozen=True, eq=False)
-class ControlVector:
-    directions: dict[int, Tensor]  # By zero-based block.
-    model_hint: str | None
-
-
-def read_control_vector(path: str | os.PathLike) -> ControlVector:
+def read_control_vector(path: str | os.PathLike) -> dict[int, Tensor]:
+    """By zero-based block."""
     gguf, file = _package(), as_path(path)
     if not os.path.isfile(file):
         raise SteeringError(f"No such file: {path}. Give the path of a .gguf control vector.")
@@ -37,13 +31,13 @@ def read_control_vector(path: str | os.PathLike) -> ControlVector:
         reader = _open(gguf, file)
         directions = dict(sorted(_direction(tensor) for tensor in reader.tensors))
         _check(directions)
-        return ControlVector(directions, _text(reader, HINT))
+        return directions
     except SteeringError as error:
         raise SteeringError(f"Cannot use {path} as a control vector: {error}") from error.__cause__
 
 
 def control_vector_bytes(
-    directions: Mapping[int, Tensor], model_hint: str, notes: Mapping[str, str] | None = None
+    directions: Mapping[int, Tensor], model_hint: str, notes: Mapping[str, str]
 ) -> bytes:
     """The content of a file that llama.cpp and repeng load. Nothing is normalised."""
     gguf = _package()
@@ -51,13 +45,9 @@ def control_vector_bytes(
         check_count("A block", block, least=0): vector.detach().to("cpu", torch.float32)
         for block, vector in directions.items()
     }
-    texts = {f"spherical_steering.{key}": note for key, note in (notes or {}).items()}
+    texts = {f"spherical_steering.{key}": note for key, note in notes.items()}
     try:
         _check(vectors)
-        if not isinstance(model_hint, str) or not model_hint:
-            raise SteeringError("it needs a model hint. Give the architecture, such as llama.")
-        if not all(isinstance(note, str) for note in texts.values()):
-            raise SteeringError("a note is not text. Give every note as a string.")
     except SteeringError as error:
         raise SteeringError(f"Cannot write this control vector: {error}") from None
     # The package writes only to a path.

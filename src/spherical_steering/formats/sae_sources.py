@@ -5,7 +5,7 @@ import os
 from pathlib import Path, PurePosixPath
 
 from spherical_steering.errors import SteeringError
-from spherical_steering.steering.storage import HUB_NAME, as_path
+from spherical_steering.files import HUB_NAME, as_path, hub_errors
 
 SAELENS, SPARSIFY, GEMMA_SCOPE = "sae_weights.safetensors", "sae.safetensors", "params.npz"
 WEIGHTS = (SAELENS, SPARSIFY, GEMMA_SCOPE)
@@ -56,16 +56,12 @@ def _download(repository: str, inside: PurePosixPath) -> Path:
     folder = inside.parent if inside.name in (*WEIGHTS, CONFIG) else inside
     # Exact names: a wildcard would take in the folders below, which run to terabytes.
     patterns = [glob.escape(str(folder / name)) for name in (*WEIGHTS, CONFIG)]
-    try:
+    with hub_errors(
+        f"{repository / inside} is not a folder here and cannot be fetched from the Hub"
+    ):
         local = Path(snapshot_download(repository, allow_patterns=patterns)) / folder
         here = _weights_in(local)
         listed = [] if here else HfApi().list_repo_files(repository)
-    except Exception as error:  # The Hub client raises its HTTP library's errors as well.
-        reason = str(error).strip().partition("\n")[0]
-        raise SteeringError(
-            f"{repository / inside} is not a folder here and cannot be fetched from the Hub "
-            f"({reason}). Check the name and your access."
-        ) from error
     below = [
         str(file.relative_to(folder))
         for file in map(PurePosixPath, listed)

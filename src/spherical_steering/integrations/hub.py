@@ -6,10 +6,10 @@ from pathlib import PurePath, PureWindowsPath
 from huggingface_hub import CommitOperationAdd, HfApi, ModelCardData
 
 from spherical_steering.errors import SteeringError
+from spherical_steering.files import hub_errors
 from spherical_steering.reports import tables
 from spherical_steering.reports.document import Table
 from spherical_steering.steering.steering import Steering
-from spherical_steering.steering.storage import hub_errors
 
 FILE, CARD = "steering.safetensors", "README.md"
 MARKUP = re.compile(r"[\\`*_\[\]<>|&#~$:@!]")

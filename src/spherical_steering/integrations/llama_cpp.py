@@ -12,12 +12,12 @@ from spherical_steering.data.classes import against_the_rest, has_classes
 from spherical_steering.data.examples import Example, check_examples
 from spherical_steering.data.splits import members, shuffled_groups
 from spherical_steering.errors import SteeringError
-from spherical_steering.evaluation.evaluating import evaluate
+from spherical_steering.evaluation.evaluating import budget_of, evaluate
 from spherical_steering.evaluation.setting import Setting
+from spherical_steering.files import as_path, check_writable, write_atomically
 from spherical_steering.formats.gguf import control_vector_bytes
 from spherical_steering.geometry.linear import Addition
 from spherical_steering.geometry.site import Site
-from spherical_steering.learning.budget import DEFAULT_BUDGET
 from spherical_steering.learning.damage import measure_damage
 from spherical_steering.learning.imitation import Imitation
 from spherical_steering.learning.study import SELECTION, TRAINING, sample
@@ -27,7 +27,6 @@ from spherical_steering.steering.composition import composed
 from spherical_steering.steering.record import Record
 from spherical_steering.steering.report import Report
 from spherical_steering.steering.steering import Steering
-from spherical_steering.steering.storage import as_path, check_writable, write_atomically
 
 
 class Approximation(Record):
@@ -114,9 +113,8 @@ def export_gguf(
         seen, listed = members(groups[::2]), members(groups[1::2])
         vectors, approximation = _nearest(model, tokenizer, steering, target, seen, listed, seed)
     if listed:
-        budget = steering.report.damage.budget if steering.report else DEFAULT_BUDGET
         added = _as_steering(steering, vectors)
-        report = evaluate(model, tokenizer, listed, added, budget=budget, seed=seed)
+        report = evaluate(model, tokenizer, listed, added, budget=budget_of(steering), seed=seed)
     result = Export(exact=exact, layers=sorted(vectors), approximation=approximation, report=report)
     notes = {"label": result.label, "method": steering.method}
     write_atomically(path, control_vector_bytes(vectors, steering.origin.model.architecture, notes))

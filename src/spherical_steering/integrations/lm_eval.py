@@ -12,11 +12,10 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.huggingface import HFLM
 
 from spherical_steering.data.rendering import Encoded, Tokens
-from spherical_steering.errors import SteeringError
+from spherical_steering.errors import SteeringError, listed
 from spherical_steering.models.likelihood import target_log_probs
 from spherical_steering.models.paths import Path, first_answers, scoring_paths
 from spherical_steering.models.runner import Runner
-from spherical_steering.models.schedule import listed
 from spherical_steering.progress import progress
 from spherical_steering.steering.applying import checked_structure, steer
 from spherical_steering.steering.composition import Strength, Target, composed

@@ -1,6 +1,5 @@
 """What the plain model computes on the examples' answers, at many sites from one pass."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
@@ -162,29 +161,10 @@ def read_activations(
 
 def _choices(example: Encoded) -> list[int]:
     """Where each answer first differs from the other side's first: the letter of "(A)"."""
-    wanted, unwanted = example.answers[: example.positives], example.answers[example.positives :]
+    wanted, unwanted = example.wanted, example.unwanted
     choices = []
     for index, answer in enumerate(example.answers):
         other = [*(unwanted if index < len(wanted) else wanted), answer][0][: len(answer)]
         differ = np.flatnonzero(answer[: len(other)] != other)
         choices.append(int(differ[0]) if len(differ) else min(len(other), len(answer) - 1))
     return choices
-
-
-def check_classes(examples: Sequence[Encoded]) -> None:
-    """Refuses examples from which no direction can come."""
-    sides: tuple[Counter, Counter] = Counter(), Counter()
-    for example in examples:
-        for index, answer in enumerate(example.answers):
-            sides[index >= example.positives][hash((example.key, answer.tobytes()))] += 1
-    for side, name in zip(sides, ("positives", "negatives"), strict=True):
-        if not side:
-            raise SteeringError(f"The examples have no {name}. Add some: a direction needs both.")
-    if sides[0].keys() == sides[1].keys() and all(
-        count * sides[1].total() == sides[1][text] * sides[0].total()
-        for text, count in sides[0].items()
-    ):
-        raise SteeringError(
-            "The positives and the negatives are identical, so there is no direction between "
-            "them. Give answers that differ in the behaviour you want."
-        )

@@ -11,12 +11,12 @@ import torch
 
 from spherical_steering import processes
 from spherical_steering.errors import SteeringError
+from spherical_steering.files import check_writable, write_atomically
 from spherical_steering.geometry.operator import Gate
 from spherical_steering.geometry.site import Site
 from spherical_steering.learning.candidates import Candidate
 from spherical_steering.plugins import load_plugins
 from spherical_steering.steering.edits import known_operators
-from spherical_steering.steering.storage import check_writable, write_atomically
 
 T = TypeVar("T")
 

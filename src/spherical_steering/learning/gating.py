@@ -1,5 +1,6 @@
 """The paper's gate, calibrated so that its settings mean the same at every site."""
 
+import warnings
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from spherical_steering.errors import SteeringWarning
 from spherical_steering.geometry.operator import Gate, calibrated
 from spherical_steering.geometry.rotation import Rotation
 from spherical_steering.geometry.site import Site, last_untouched
@@ -69,3 +71,14 @@ def _gaps(study: Study, sites: list[Site]) -> dict[Site, Tensor]:
     }
     # Balanced letters have no gap at the embedding. Such a site stays ungated.
     return {site: unit(gap).float() for site, gap in gaps.items() if gap.norm() > 1e-9}
+
+
+OPEN_THE_GATE = "Lower beta, or leave beta and kappa out so that the gate is calibrated."
+
+
+def warn_of_shut_gate(where: str) -> None:
+    warnings.warn(
+        f"The gate never opened on {where}, so the steering changed nothing there. {OPEN_THE_GATE}",
+        SteeringWarning,
+        stacklevel=3,
+    )

@@ -196,7 +196,7 @@ class Rehearsal:
 
 def _ended(example: Encoded) -> Encoded:
     """A steering that is never shown how wanted answers end goes on repeating them."""
-    wanted, unwanted = example.answers[: example.positives], example.answers[example.positives :]
+    wanted, unwanted = example.wanted, example.unwanted
     if not example.ends:
         return example
     return replace(

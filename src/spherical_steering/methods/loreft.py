@@ -1,6 +1,5 @@
 """`loreft`: LoReFT (Wu et al.) learns a low-rank edit of the prompt's first and last tokens."""
 
-from dataclasses import replace
 from itertools import product
 from typing import Any, Literal, get_args
 
@@ -57,7 +56,7 @@ class LoReFT(Method):
             if recipe not in recipes:
                 recipes.append(recipe)
         examples = {
-            "likelihood": [replace(e, answers=e.answers[: e.positives]) for e in study.training],
+            "likelihood": [e.only(e.wanted) for e in study.training],
             "dpo": study.training,
         }
         sites = [Site(study.layers[0])]

@@ -95,10 +95,9 @@ def _read_classes(study: Study, sites: list[Site]) -> list[Activations]:
     count = len(channels(study.bench.positions))
     sides: list[list[Encoded]] = [[] for _ in range(max(count, 2))]
     for each in study.training:
-        sides[each.channel or 0].append(replace(each, answers=each.answers[: each.positives]))
+        sides[each.channel or 0].append(each.only(each.wanted))
         if count == 1:
-            unwanted = each.answers[each.positives :]
-            sides[1].append(replace(each, answers=unwanted, positives=len(unwanted)))
+            sides[1].append(each.only(each.unwanted))
     if not all(sides):
         raise SteeringError("A class has no examples left to fit on. Add some to the smallest.")
     kept = GATE_TOKENS // len(sides)

@@ -1,18 +1,17 @@
 """`spherical`: the paper's gated rotation toward the gap between the classes' means."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch
 
 from spherical_steering.data.rendering import Encoded
-from spherical_steering.errors import SteeringWarning
 from spherical_steering.geometry.operator import Gate, Operators
 from spherical_steering.geometry.rotation import Rotation
 from spherical_steering.geometry.site import Site
 from spherical_steering.geometry.sphere import unit
 from spherical_steering.learning.activations import Reading, read_activations
 from spherical_steering.learning.candidates import Candidate
+from spherical_steering.learning.gating import warn_of_shut_gate
 from spherical_steering.learning.nominees import Nominee, nominate
 from spherical_steering.learning.study import Study
 from spherical_steering.methods.rotating import FIRST_STEP, Rotating
@@ -73,12 +72,3 @@ class Spherical(Rotating):
                 rotation = Rotation(unit(study.gap(site, reading)), alpha=FIRST_STEP, gate=gate)
                 singles.append(Nominee(max(promises), reading, site, rotation))
         return sorted(singles, key=lambda each: -each.promise)
-
-
-def warn_of_shut_gate(where: str) -> None:
-    warnings.warn(
-        f"The gate never opened on {where}, so the steering changed nothing there. Lower beta, "
-        "or leave beta and kappa out so that the gate is calibrated.",
-        SteeringWarning,
-        stacklevel=3,
-    )

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spherical_steering.errors import SteeringError, check_count, check_number
+from spherical_steering.errors import SteeringError, check_count, check_number, listed
 from spherical_steering.models.positions import (
     BY_KIND,
     ENDLESS,
@@ -66,11 +66,6 @@ def checked_lengths(prompt_lengths: Any) -> tuple[int, ...] | None:
 
 def checked_strengths(strength: Any) -> tuple[float, ...]:
     return tuple(check_number("The strength", value) for value in listed(strength))
-
-
-def listed(values: Any) -> list:
-    values = values.tolist() if hasattr(values, "tolist") else values
-    return list(values) if isinstance(values, list | tuple) and values else [values]
 
 
 def per_row(values: tuple, rows: int, name: str) -> tuple:

@@ -23,7 +23,7 @@ class Point(Record):
 class Chart(Record):
     name: str
     """The stem of its file."""
-    x_label: str
+    x_label: str = ""
     y_label: str
     series: dict[str, list[Point]]
     style: str = "lines"

@@ -1,6 +1,5 @@
-"""The pages of a verdict, a trace, a comparison and a benchmark, from figures already measured."""
+"""The pages of a verdict, a trace and a comparison, from figures already measured."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from spherical_steering.reports import tables
@@ -8,7 +7,6 @@ from spherical_steering.reports.document import Chart, Document, Point, Section,
 from spherical_steering.steering.report import Report
 
 if TYPE_CHECKING:
-    from spherical_steering.benchmarks.results import Result
     from spherical_steering.models.trace import Trace
     from spherical_steering.search.comparison import Comparison
 
@@ -55,7 +53,7 @@ def comparison_document(comparison: "Comparison") -> Document:
             ("control", "prompting", [compared.prompting]),
         )
     }
-    chart = Chart(name="methods", x_label="method", y_label=GAIN, series=series, style="rows")
+    chart = Chart(name="methods", y_label=GAIN, series=series, style="rows")
     assert comparison.winner.report is not None
     return Document(
         title=f"Methods on {compared.model or 'one model'}: {compared.winner} wins",
@@ -68,28 +66,3 @@ def comparison_document(comparison: "Comparison") -> Document:
             ),
         ],
     )
-
-
-def benchmark_document(results: Sequence["Result"]) -> Document:
-    series: dict[str, list[Point]] = {}
-    for each in results:
-        label = f"{each.benchmark}, {each.method}"
-        series.setdefault(each.benchmark, []).append(Point.gain(0, each.headline, label))
-    y_label = "Gain in accuracy (points)"
-    chart = Chart(
-        name="benchmarks", x_label="benchmark", y_label=y_label, series=series, style="rows"
-    )
-    text = "Question counts are in brackets. A star marks a split that is not the paper's."
-    sections = [
-        Section(title="Accuracy", text=text, chart=chart, table=tables.results_table(results))
-    ]
-    sections += [
-        Section(
-            title=f"{each.benchmark}, {each.method}",
-            text=". ".join(f"{name}: {fact}" for name, fact in tables.result_facts(each).items())
-            + ".",
-            table=tables.result_table(each),
-        )
-        for each in results
-    ]
-    return Document(title=f"Benchmarks on {results[0].model or 'one model'}", sections=sections)

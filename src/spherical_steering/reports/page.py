@@ -8,9 +8,9 @@ from pathlib import Path
 from jinja2 import Environment, StrictUndefined
 
 from spherical_steering.errors import SteeringError, check_extra
+from spherical_steering.files import as_path, check_writable, write_atomically
 from spherical_steering.reports.document import Chart, Document
 from spherical_steering.reports.figures import draw
-from spherical_steering.steering.storage import as_path, check_writable, write_atomically
 
 TEMPLATE = Path(__file__).with_name("page.html")
 

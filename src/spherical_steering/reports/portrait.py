@@ -1,7 +1,6 @@
 """Measures what a steering does on some examples, for `steer report`."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -15,16 +14,15 @@ from spherical_steering.data.examples import Example, as_messages, check_example
 from spherical_steering.data.rendering import Encoded, sample_within
 from spherical_steering.data.splits import keyed_members, shuffled_groups
 from spherical_steering.evaluation.evaluating import evaluate
-from spherical_steering.evaluation.generation import continue_prompts
-from spherical_steering.evaluation.ranking import change, metrics
+from spherical_steering.evaluation.generation import listed_prompts
+from spherical_steering.evaluation.ranking import PAIRS, change, metrics
 from spherical_steering.evaluation.scoring import score_side_by_side
 from spherical_steering.evaluation.setting import Setting
-from spherical_steering.evaluation.writing import with_openers
+from spherical_steering.evaluation.writing import GREEDY, write
 from spherical_steering.geometry.site import Site
 from spherical_steering.learning.damage import measure_damage
-from spherical_steering.learning.study import Effort, Study
+from spherical_steering.learning.study import Effort
 from spherical_steering.models.paths import scoring_paths
-from spherical_steering.models.schedule import Schedule
 from spherical_steering.reports import tables
 from spherical_steering.reports.document import Chart, Document, Point, Section, Shaded
 from spherical_steering.reports.documents import GAIN
@@ -45,6 +43,8 @@ def portray(
 ) -> Document:
     """The verdict on these examples, and what lies behind it. `options` go to `evaluate`."""
     listed = check_examples(examples)
+    if options.get("regression_prompts") is not None:  # They are read twice.
+        options["regression_prompts"] = listed_prompts(options["regression_prompts"])
     report: Report = evaluate(model, tokenizer, listed, steering, **options)
     structure = checked_structure(model, steering)
     renderer = checked_renderer(structure, tokenizer, steering, options.get("template"))
@@ -75,7 +75,7 @@ def portray(
             _controls(report),
             *_profile(setting, steering, encoded),
             *_cosines(setting, steering, encoded),
-            _samples(setting, steering, with_openers(setting, chosen[:SAMPLES])),
+            _samples(setting, steering, chosen[:SAMPLES]),
             Section(title="All the figures", table=tables.figures_table(report)),
         ],
     )
@@ -87,7 +87,7 @@ def _sweep(
     runner, where, operators = setting.bench.runner, setting.bench.positions, steering.operators
     scored = score_side_by_side(runner, examples, [(operators, each) for each in STRENGTHS], where)
     harms = measure_damage(runner, setting.neutral.judging[:PASSAGES], operators, where, STRENGTHS)
-    plain, *steered = (metrics(examples, each)[:, 0, 0] for each in (scored.plain, *scored.steered))
+    plain, *steered = (metrics(examples, each)[PAIRS] for each in (scored.plain, *scored.steered))
     points = [Point(x=0, y=0)] + [
         Point.gain(harm.kl, change(plain, own, keys), f"{strength:g}")
         for strength, harm, own in zip(STRENGTHS, harms, steered, strict=True)
@@ -107,16 +107,14 @@ def _controls(report: Report) -> Section:
     own = next(each for each in report.strengths if each.strength == 1).pairs
     others = [Point.gain(0, each.gain, name) for name, each in report.controls.items()]
     series = {"steering": [Point.gain(0, own, "steering")], "controls": others}
-    chart = Chart(name="controls", x_label="control", y_label=GAIN, series=series, style="rows")
+    chart = Chart(name="controls", y_label=GAIN, series=series, style="rows")
     return Section(title="Other ways to win", chart=chart, table=tables.controls_table(report))
 
 
 def _profile(setting: Setting, steering: Steering, examples: list[Encoded]) -> list[Section]:
     if setting.renderer.classes:  # There is no one gap between many classes.
         return []
-    study = Study(
-        setting.bench, setting.neutral, setting.budget, setting.seed, examples, [], effort=PROFILE
-    )
+    study = setting.study(examples, [], effort=PROFILE)
     profile, layers = study.profile(), study.upper_layers
     leverage = np.array([profile.leverage(layer) for layer in layers])
     points = [
@@ -134,8 +132,8 @@ def _profile(setting: Setting, steering: Steering, examples: list[Encoded]) -> l
 def _cosines(setting: Setting, steering: Steering, examples: list[Encoded]) -> list[Section]:
     site, operator = min(steering.operators.items())
     sets = {
-        "wanted": [replace(each, answers=each.answers[: each.positives]) for each in examples],
-        "unwanted": [replace(each, answers=each.answers[each.positives :]) for each in examples],
+        "wanted": [each.only(each.wanted) for each in examples],
+        "unwanted": [each.only(each.unwanted) for each in examples],
         "neutral text": setting.neutral.judging[:PASSAGES],
     }
     cosines = {name: _effects(setting, steering, own, [site], 0)[0] for name, own in sets.items()}
@@ -156,23 +154,14 @@ def _cosines(setting: Setting, steering: Steering, examples: list[Encoded]) -> l
 
 
 def _samples(setting: Setting, steering: Steering, examples: Sequence[Example]) -> Section:
-    renderer, encoded = setting.renderer, setting.renderer.examples(examples)
-    prompts, count = [each.prompt for each in encoded], len(encoded)
-    targets = np.eye(len(renderer.classes) or 1)[[each.channel or 0 for each in encoded]]
-    schedule = Schedule(tuple(map(tuple, [*(0 * targets), *targets])), setting.bench.positions)
-    options: dict[str, Any] = {
-        "max_new_tokens": renderer.room(prompts, NEW_TOKENS),
-        "do_sample": False,
-    }
-    texts = continue_prompts(
-        setting.structure, renderer, prompts * 2, steering.operators, schedule, **options
-    )
-    samples = []
-    for example, own, plain, text in zip(examples, encoded, texts, texts[count:], strict=False):
+    written = write(setting, steering.operators, examples, [1.0], NEW_TOKENS, GREEDY)
+    renderer, samples = setting.renderer, []
+    encoded = renderer.examples(written.examples)
+    for example, own, plain, text in zip(written.examples, encoded, *written.texts, strict=True):
         spans = renderer.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
         pieces = []
-        if tokens := spans["input_ids"][: options["max_new_tokens"]]:
-            answer = [replace(own, answers=[np.array(tokens, np.int32)])]
+        if tokens := spans["input_ids"][: written.tokens]:
+            answer = [own.only([np.array(tokens, np.int32)])]
             angles = (
                 _effects(setting, steering, answer, list(steering.operators), 2).sum(0).rad2deg()
             )

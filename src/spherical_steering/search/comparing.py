@@ -18,7 +18,7 @@ from spherical_steering.errors import SteeringError
 from spherical_steering.evaluation.controls import prompted
 from spherical_steering.evaluation.findings import gather_findings
 from spherical_steering.evaluation.latency import decoding_seconds, extra_share
-from spherical_steering.evaluation.ranking import metrics, ranking
+from spherical_steering.evaluation.ranking import PAIRS, metrics, ranking
 from spherical_steering.evaluation.scoring import score_answers
 from spherical_steering.evaluation.setting import CACHE_GB, Judge, Setting, Trial
 from spherical_steering.evaluation.verdict import draw_verdict
@@ -115,7 +115,7 @@ def compare(
         behind = ranking(table[:, 0], tables[winner][:, 0], keys)
         return Gain(summed=summed, normalised=normalised, behind=behind)
 
-    best_first = sorted(tables, key=lambda name: -tables[name][:, 0, 0].mean())
+    best_first = sorted(tables, key=lambda name: -tables[name][PAIRS].mean())
     rows = [_row(steerings[name], finished[name], gain(tables[name])) for name in best_first]
     prompting = _prompting(setting, parts)
     table = Table(

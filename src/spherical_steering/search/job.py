@@ -2,19 +2,19 @@
 
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from spherical_steering.data.classes import class_groups, class_names, has_classes
 from spherical_steering.data.examples import Example, check_examples
 from spherical_steering.data.rendering import Encoded
-from spherical_steering.data.rows import listing
 from spherical_steering.data.splits import Group, example_keys, shuffled_groups, sketch
-from spherical_steering.errors import SteeringError
+from spherical_steering.errors import SteeringError, listing
 from spherical_steering.evaluation.controls import try_instruction
 from spherical_steering.evaluation.scorers import ask_judge
 from spherical_steering.evaluation.setting import Setting
-from spherical_steering.learning.activations import check_classes
+from spherical_steering.files import as_path
 from spherical_steering.learning.checkpoint import Checkpoint
 from spherical_steering.methods.method import Method
 from spherical_steering.models.positions import Positions, checked_positions
@@ -22,7 +22,6 @@ from spherical_steering.steering.applying import checked_renderer, checked_struc
 from spherical_steering.steering.header import SIDES, Origin
 from spherical_steering.steering.identity import identify_model, identify_template
 from spherical_steering.steering.report import Basis
-from spherical_steering.steering.storage import as_path
 
 HELD_OUT_SHARE, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.15, 40, 300
 FOLDS = 4
@@ -140,3 +139,22 @@ def splits(groups: list[Group]) -> tuple[Basis, list[Split]]:
         ]
     count = min(max(round(HELD_OUT_SHARE * len(groups)), FEWEST_HELD_OUT), MOST_HELD_OUT)
     return "held-out", [(groups[count:], groups[:count])]
+
+
+def check_classes(examples: Sequence[Encoded]) -> None:
+    """Refuses examples from which no direction can come."""
+    sides: tuple[Counter, Counter] = Counter(), Counter()
+    for example in examples:
+        for index, answer in enumerate(example.answers):
+            sides[index >= example.positives][hash((example.key, answer.tobytes()))] += 1
+    for side, name in zip(sides, ("positives", "negatives"), strict=True):
+        if not side:
+            raise SteeringError(f"The examples have no {name}. Add some: a direction needs both.")
+    if sides[0].keys() == sides[1].keys() and all(
+        count * sides[1].total() == sides[1][text] * sides[0].total()
+        for text, count in sides[0].items()
+    ):
+        raise SteeringError(
+            "The positives and the negatives are identical, so there is no direction between "
+            "them. Give answers that differ in the behaviour you want."
+        )

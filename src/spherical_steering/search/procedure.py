@@ -24,11 +24,7 @@ SELECTION_SHARE, FEWEST_TO_SELECT = 0.1, 8
 def make_study(setting: Setting, groups: Sequence[Group], methods: Sequence[Method]) -> Study:
     """One that all these methods can share. `groups` are already shuffled."""
     count = _selected(groups)
-    return Study(
-        setting.bench,
-        setting.neutral,
-        setting.budget,
-        setting.seed,
+    return setting.study(
         training=sample(_encoded(setting, groups[count:]), TRAINING),
         selection=sample(_encoded(setting, groups[:count]), SELECTION),
         reads=frozenset(kind for method in methods for kind in method.reads),

@@ -1,15 +1,13 @@
 """The steerings that the operator loaded, and what a request may ask of them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from spherical_steering.data.rows import listing
-from spherical_steering.errors import SteeringError, check_number
+from spherical_steering.errors import SteeringError, check_number, listed, listing
 from spherical_steering.models.positions import channels, span
-from spherical_steering.models.schedule import listed
-from spherical_steering.steering.composition import composed
+from spherical_steering.steering.composition import Composition, composed
 from spherical_steering.steering.steering import Steering, load
 from spherical_steering.steering.storage import SUFFIX
 
@@ -39,6 +37,8 @@ class Catalogue:
     steerings: Mapping[str, Steering]
     allowed: Sequence[float] = (0.0, 0.0)
     """Strengths that the operator allows on top of those that were judged sound."""
+    composition: Composition = field(init=False)
+    """Of all the steerings, in the order that they were loaded."""
 
     @classmethod
     def read(cls, files: Iterable[str], allowed: Sequence[float] | None = None) -> "Catalogue":
@@ -67,7 +67,8 @@ class Catalogue:
                     f"{name} steers the positions 'newest', which take two passes for each token "
                     "and no engine runs. Fit it again with the positions 'response'."
                 )
-        composed(list(self.steerings.values()), 0.0, None, None)
+        every = composed(list(self.steerings.values()), 0.0, None, None)
+        object.__setattr__(self, "composition", every)
 
     def range_of(self, name: str) -> tuple[float, float]:
         steering = self.steerings[name]
@@ -113,7 +114,5 @@ class Catalogue:
         return dose
 
     def channels_of(self, name: str) -> range:
-        """Among those of all the steerings, in the order that they were loaded."""
-        widths = [len(each.classes) or 1 for each in self.steerings.values()]
-        index = list(self.steerings).index(name)
-        return range(sum(widths[:index]), sum(widths[: index + 1]))
+        part = self.composition.channels[list(self.steerings).index(name)]
+        return range(part.start, part.stop)

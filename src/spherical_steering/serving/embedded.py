@@ -48,7 +48,7 @@ class Embedded:
                 "on to the rest of its batch. Use bfloat16 or float32."
             )
         twin = make_twin(structure)
-        sites = {site for each in catalogue.steerings.values() for site in each.operators}
+        sites = list(catalogue.composition.members)
         self.mixer = Mixer(catalogue, {site: twin.device_at(site) for site in sites})
         self.batcher = Batcher(twin, self._step, self._fail, BATCH_REQUESTS, context, cache_gb)
         self.context, self.names = self.batcher.context, map(str, count())

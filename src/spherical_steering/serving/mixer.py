@@ -9,7 +9,6 @@ from torch import Tensor
 from spherical_steering.geometry.site import Site
 from spherical_steering.models.positions import within
 from spherical_steering.serving.catalogue import Catalogue, Dose
-from spherical_steering.steering.composition import composed
 
 
 class Mixer:
@@ -22,10 +21,12 @@ class Mixer:
     def __init__(
         self, catalogue: Catalogue, devices: Mapping[Site, torch.device], static_tokens: int = 0
     ) -> None:
-        every = composed(list(catalogue.steerings.values()), 0.0, None, None)
-        self.operators = {site: every.operators[site].to(devices[site]) for site in devices}
+        every = catalogue.composition.operators
+        self.operators = {site: every[site].to(device) for site, device in devices.items()}
         self.channel_sites = [
-            set(each.operators) for each in every.steerings for _ in each.classes or [None]
+            set(each.operators)
+            for name, each in catalogue.steerings.items()
+            for _ in catalogue.channels_of(name)
         ]
         self.is_static, self.active = static_tokens > 0, set(devices if static_tokens else ())
         device = next(iter(devices.values()), None)

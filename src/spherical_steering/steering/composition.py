@@ -11,13 +11,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from spherical_steering.data.rows import listing
-from spherical_steering.errors import SteeringError, SteeringWarning
+from spherical_steering.errors import SteeringError, SteeringWarning, listed, listing
 from spherical_steering.geometry.composed import Composed, Member
 from spherical_steering.geometry.operator import Operators
 from spherical_steering.geometry.site import Site
 from spherical_steering.models.positions import Positions, checked_positions
-from spherical_steering.models.schedule import Schedule, checked_strengths, listed, per_row
+from spherical_steering.models.schedule import Schedule, checked_strengths, per_row
 from spherical_steering.steering.identity import check_same_model
 from spherical_steering.steering.steering import Steering
 

@@ -10,6 +10,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from spherical_steering.files import as_path, write_atomically
 from spherical_steering.geometry.operator import Operators
 from spherical_steering.geometry.site import layers_of
 from spherical_steering.models.positions import Positions
@@ -18,7 +19,7 @@ from spherical_steering.steering.edits import restored, stored
 from spherical_steering.steering.header import METADATA_KEY, SIDES, Header, Origin, read_file
 from spherical_steering.steering.identity import check_shape, identify_any, identify_model
 from spherical_steering.steering.report import Report
-from spherical_steering.steering.storage import as_path, locate, write_atomically
+from spherical_steering.steering.storage import locate
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,16 @@ import torch
 from torch import Tensor
 
 from spherical_steering.errors import SteeringError
+from spherical_steering.files import as_path
 from spherical_steering.formats.gguf import read_control_vector
 from spherical_steering.models.structure import Structure
-from spherical_steering.steering.storage import as_path
 
 
 def read_vectors(source: Any) -> dict[int | None, Tensor]:
     """By layer, or under None for a vector that names none."""
     if isinstance(source, str | os.PathLike):
         path = as_path(source)
-        try:
-            source = np.load(path) if path.suffix == ".npy" else read_control_vector(path)
-        except (OSError, EOFError, ValueError) as error:
-            raise SteeringError(f"Cannot read the vector in {path}: {error}") from error
+        source = _read_array(path) if path.suffix == ".npy" else read_control_vector(path)
     source = getattr(source, "directions", source)
     if not isinstance(source, Mapping):
         return {None: checked_array(source, "The vector", 1)}
@@ -32,6 +30,13 @@ def read_vectors(source: Any) -> dict[int | None, Tensor]:
     # A control vector marks a layer that it leaves alone with zeros.
     used = {layer: vector for layer, vector in sorted(vectors.items()) if vector.any()}
     return dict(used.items() or vectors.items())
+
+
+def _read_array(path: Path) -> Any:
+    try:
+        return np.load(path)
+    except (OSError, EOFError, ValueError) as error:
+        raise SteeringError(f"Cannot read the vector in {path}: {error}") from error
 
 
 def checked_array(value: Any, name: str, axes: int) -> Tensor:

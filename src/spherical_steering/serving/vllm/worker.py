@@ -33,7 +33,7 @@ def _load(worker: Any, catalogue: Catalogue, load: Callable, **kwargs: Any) -> N
     load(**kwargs)
     config, runner = worker.vllm_config, worker.model_runner
     blocks = _blocks(runner.get_model(), config.model_config.hf_text_config.num_hidden_layers)
-    sites = {site for each in catalogue.steerings.values() for site in each.operators}
+    sites = list(catalogue.composition.members)
     here = {s: worker.device for s in sites if type(blocks[s.layer]).__name__ != ELSEWHERE}
     if not here:
         return
