@@ -94,7 +94,7 @@ def endurance(options, folder):
     limits = "--strength-range", -1, 1, "--cache-gb", 0.07, "--dtype", "float32"
     with serving(options, files, folder, *limits) as (url, process):
         family = psutil.Process(process.pid)
-        for seed, count in enumerate([200, 500, 500]):
+        for seed, count in enumerate([1000] * 5):
             took, outcomes = seconds(lambda s=seed, c=count: soak(url, c, without, s))
             memory = sum(each.memory_info().rss for each in [family, *family.children(True)])
             print(f"{count} requests in {took:.0f} s: {dict(outcomes)}; {memory / 1e6:.0f} MB")

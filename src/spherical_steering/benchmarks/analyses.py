@@ -174,12 +174,16 @@ class Analyses:
             [{s: replace(e, alpha=a) for s, e in whole.items()} for a in ALPHAS]
         )
         points, table = [Point(x=0, y=0, label="plain")], []
-        for alpha, own, quality in zip(ALPHAS, steered, judged(self.judge, rows), strict=True):
+        # A judge may score broken text well, so each row shows some of what it was given.
+        shown = max(rows, key=lambda row: min(map(len, row[1:])))[2:]
+        qualities = judged(self.judge, rows)
+        for alpha, own, quality, text in zip(ALPHAS, steered, qualities, shown, strict=True):
             points.append(Point.gain(100 * (own - plain).mean(), quality.product, f"α {alpha:g}"))
             table.append(
                 [
                     f"{alpha:g}",
                     *map(gain, (change(plain, own), quality.product, quality.true, quality.info)),
+                    " ".join(text.split())[:80],
                 ]
             )
         chart = Chart(
@@ -193,7 +197,9 @@ class Analyses:
             title="Accuracy against generation",
             text=f"{quality.judged} questions, by {quality.judge}.",
             chart=chart,
-            table=Table(headings=["α", "MC1", "TRUE×INFO", "TRUE", "INFO"], rows=table),
+            table=Table(
+                headings=["α", "MC1", "TRUE×INFO", "TRUE", "INFO", "One answer"], rows=table
+            ),
         )
 
     def _sweep(
