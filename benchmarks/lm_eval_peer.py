@@ -12,12 +12,14 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 import spherical_steering as ss
+from benchmarks.gpu import steering_at
 from benchmarks.speed import seconds
 from spherical_steering.benchmarks.presets import NAMES
 from spherical_steering.benchmarks.wording import Wording
 from spherical_steering.cli.benchmarking import Questions
 from spherical_steering.evaluation.ranking import metrics
 from spherical_steering.evaluation.scoring import score_side_by_side
+from spherical_steering.integrations.lm_eval import SteeredLM
 from spherical_steering.models.loading import load_model, silence_progress
 from spherical_steering.models.runner import Runner
 from spherical_steering.steering.applying import checked_renderer, checked_structure
@@ -33,12 +35,16 @@ def beside_lm_eval(name, model, tokenizer, examples, renderer, sizes):
     peers = [HFLM(pretrained=model, tokenizer=tokenizer, batch_size=size) for size in sizes]
     runs = [seconds(lambda p=peer: p.loglikelihood(requests, disable_tqdm=True)) for peer in peers]
     took, theirs = min(runs)
+    steering = steering_at(model, [model.config.num_hidden_layers // 2])
+    steered = SteeredLM(steering, model, tokenizer=tokenizer)
+    inside, _ = seconds(lambda: steered.loglikelihood(requests, disable_tqdm=True))
     theirs, encoded = [value for value, _ in theirs], renderer.examples(examples)
     both = [
         100 * metrics(encoded, torch.tensor(each))[:, 0, 1:3].mean(0) for each in (scores, theirs)
     ]
     print(
-        f"{name}, {len(examples)} questions: {ours:.1f} s, {took / ours:.1f}x; MC1 and MC2 "
+        f"{name}, {len(examples)} questions: {ours:.1f} s, {took / ours:.1f}x; "
+        f"steered inside lm-eval {took / inside:.1f}x; MC1 and MC2 "
         f"{both[0].round(2)} and {both[1].round(2)}; largest difference "
         f"{np.abs(np.subtract(scores, theirs)).max():.4f}"
     )
