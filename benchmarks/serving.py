@@ -104,7 +104,7 @@ def serving(options, files, folder, *more):
     command = [options.steer] if options.steer else [sys.executable, "-m", "spherical_steering"]
     command += ["serve", *files, "--port", 0, "--engine", options.engine, "--cache-gb", 1]
     command += ["--dtype", options.dtype, *more, *(f"--vllm={each}" for each in options.vllm)]
-    return launched(command, folder / "log")
+    return launched(command, folder / "log", VLLM_CPU_CI_ENV="0")
 
 
 def main():
