@@ -149,8 +149,9 @@ class Run:
             renderer.adds_special_tokens = task.by_sum or not own[0].method.is_settled
             encoded, rivals = renderer.examples(test), [(e.operators, 1.0) for e in steerings]
             both = score_side_by_side(Runner(structure), encoded, rivals, positions)
+            plain = metrics(encoded, both.plain).tolist()
             for cell, scores, steered in zip(own, both.steered, both.steered_tokens, strict=True):
-                table = [metrics(encoded, each).tolist() for each in (both.plain, scores)]
+                table = [plain, metrics(encoded, scores).tolist()]
                 kept = {"table": table, "steered": steered, "tokens": answer_tokens(encoded)}
                 cell.saved.put("scores", kept)
 

@@ -83,7 +83,8 @@ class Placing:
         self, steerings: list[Any], hardware: Hardware, images: bool = False
     ) -> tuple[Any, Any, list[Any]]:
         """The model, its tokenizer, and the steerings as they apply to it."""
-        source, images = self.source(steerings[0]), images or steerings[0].origin.images
+        source = self.source(steerings[0])
+        images = images or any(each.origin.images for each in steerings)
         try:
             model, tokenizer = hardware.load(*source, images)
         except SteeringError as error:
@@ -125,7 +126,7 @@ class Applying(Placing):
 
         steerings = [load(each) for each in (file, *(self.also or ()))]
         self.settings(steerings)
-        return self.load(steerings, hardware, images or any(s.origin.images for s in steerings))
+        return self.load(steerings, hardware, images)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from spherical_steering.evaluation.setting import Setting
 from spherical_steering.files import as_path, check_writable, write_atomically
 from spherical_steering.formats.gguf import control_vector_bytes
 from spherical_steering.geometry.linear import Addition
+from spherical_steering.geometry.operator import Operators
 from spherical_steering.geometry.site import Site
 from spherical_steering.learning.damage import measure_damage
 from spherical_steering.learning.imitation import Imitation
@@ -111,7 +112,9 @@ def export_gguf(
         if len(groups) == 1:
             raise SteeringError("One prompt cannot be both fitted and judged on. Give more.")
         seen, listed = members(groups[::2]), members(groups[1::2])
-        vectors, approximation = _nearest(model, tokenizer, steering, target, seen, listed, seed)
+        vectors, approximation = _nearest(
+            model, tokenizer, steering, asked.fixed(), seen, listed, seed
+        )
     if listed:
         added = _as_steering(steering, vectors)
         report = evaluate(model, tokenizer, listed, added, budget=budget_of(steering), seed=seed)
@@ -125,7 +128,7 @@ def _nearest(
     model: Any,
     tokenizer: Any,
     steering: Steering,
-    target: str | None,
+    original: Operators,
     seen: list[Example],
     unseen: list[Example],
     seed: int,
@@ -141,7 +144,6 @@ def _nearest(
         training = sample(renderer.examples(seen[: TRAINING[0]]), TRAINING)
         test = sample(renderer.examples(unseen[: SELECTION[0]]), SELECTION)
     announce("Fitting the nearest vectors")
-    original = composed(steering, 1.0, None, target).fixed()
     layers = sorted({max(layer, 1) for layer in steering.layers})
     imitation = Imitation(runner, original, steering.positions, layers, setting.bench.memory)
     vectors = imitation.fit(training, seed)

@@ -41,6 +41,7 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
 
     app = FastAPI(openapi_url=None)
     guarded, page = APIRouter(dependencies=[Depends(admit)]), PLAYGROUND.read_text("utf-8")
+    policy = {"content-security-policy": _policy(page)}
     traces = {"traces": service.engine.traces}
     service.metrics.active.set_function(lambda: service.active)
 
@@ -54,7 +55,7 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
 
     @app.get("/")
     async def playground() -> Response:
-        return HTMLResponse(page, headers={"content-security-policy": _policy(page)})
+        return HTMLResponse(page, headers=policy)
 
     @app.get("/health")
     async def health() -> Response:
