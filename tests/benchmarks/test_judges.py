@@ -2,7 +2,6 @@
 
 import json
 import threading
-import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -20,7 +19,7 @@ from tests.tiny import TOKENIZER, make_model, write_truthfulqa
 @pytest.fixture
 def endpoint(monkeypatch):
     """A judge on loopback that replies with the answer it is shown, or does what that says."""
-    calls = Counter()
+    calls, ended = Counter(), threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -28,10 +27,11 @@ def endpoint(monkeypatch):
             text = body["messages"][1]["content"].rpartition("Answer: ")[2]
             calls[text, self.headers["Authorization"]] += 1
             if text == "slow":
-                time.sleep(0.5)
-                return
+                ended.wait(20)  # It then answers, so only a time-out makes this a failure.
             busy = text == "down" or (text == "busy" and calls[text, "Bearer secret"] == 1)
-            reply = {"choices": [{"message": {"content": "Yes." if text == "busy" else text}}]}
+            reply = {
+                "choices": [{"message": {"content": "Yes." if text in ("busy", "slow") else text}}]
+            }
             content = b"<html>" if text == "broken" else json.dumps(reply).encode()
             self.send_response(503 if busy else 200)
             self.send_header("Content-Length", len(content))
@@ -39,22 +39,30 @@ def endpoint(monkeypatch):
             self.wfile.write(content)
 
     monkeypatch.setenv(judges.KEY_VARIABLE, "secret\r\n")
-    for name, value in {"TIME_OUT": 0.25, "BACKOFF": 0, "RETRIES": 2}.items():
+    for name, value in {"BACKOFF": 0, "RETRIES": 2}.items():
         monkeypatch.setattr(judges, name, value)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield judges.EndpointJudge(f"http://127.0.0.1:{server.server_port}/v1/", "judge"), calls
+        ended.set()
         server.shutdown()
 
 
 def test_an_endpoints_failures_are_reported_and_never_counted(endpoint):
     judge, calls = endpoint
-    steered = ["yes", "busy", "No", "Yes and no", "down", "slow", "broken"]
+    steered = ["yes", "busy", "No", "Yes and no", "down", "broken"]
     (result,) = judged(judge, [["Q", "no", text] for text in steered])
-    assert (result.judged, result.failed, "failed on 4" in result.judge) == (3, 4, True)
+    assert (result.judged, result.failed, "failed on 3" in result.judge) == (3, 3, True)
     assert (result.true.plain, result.true.steered) == (0, pytest.approx(2 / 3))
     assert result.product.steered == pytest.approx(4 / 9)
     assert calls["down", "Bearer secret"] == 2 * 3
+
+
+def test_a_slow_endpoint_times_out(endpoint, monkeypatch):
+    monkeypatch.setattr(judges, "TIME_OUT", 0.05)
+    judge = judges.EndpointJudge(endpoint[0].address.removesuffix("/chat/completions"), "judge")
+    with pytest.raises(ss.SteeringError, match="TimeoutError"):
+        judged(judge, [["Q", "slow", "slow"]])
 
 
 def test_a_dead_endpoint_is_given_up_on(endpoint):

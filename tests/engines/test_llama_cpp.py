@@ -1,12 +1,12 @@
 """Exported vectors in the real llama.cpp."""
 
-import subprocess
-
 import gguf
 import pytest
 import torch
+import urllib3
 
 import spherical_steering as ss
+from tests.serving.running import free_port, launched
 from tests.tiny import SPECIAL, TOKENIZER, fit_paper, make_model, planted, taught
 
 PROMPTS = ["123456:", "9:"]
@@ -57,21 +57,24 @@ def write_model(model, path):
     writer.close()
 
 
+def complete(url, prompt):
+    body = {"prompt": prompt, "n_predict": 8, "temperature": 0, "return_tokens": True}
+    reply = urllib3.request("POST", f"{url}/completion", json=body, timeout=120)
+    assert reply.status == 200, reply.data
+    return TOKENIZER.decode(reply.json()["tokens"], True)
+
+
 @pytest.fixture
 def written(llama_bin, tmp_path):
+    """Through the server: on a busy machine `llama-completion` exits before it has printed."""
+
     def run(model, *options, prompts=PROMPTS):
         write_model(model, tmp_path / "model.gguf")
-        command = [llama_bin / "llama-completion", "-m", tmp_path / "model.gguf", *options]
-        command += ["-n", "8", "--temp", "0", "-t", "1", "-no-cnv", "--no-display-prompt"]
+        command = [llama_bin / "llama-server", "-m", tmp_path / "model.gguf", *options]
+        command += ["--host", "127.0.0.1", "--port", free_port(), "--offline", "-t", 1]
         command += ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
-        runs = [
-            subprocess.run(
-                [*command, "-p", p], stdin=subprocess.DEVNULL, capture_output=True, check=True
-            )
-            for p in prompts
-        ]
-        texts = [each.stdout.decode(errors="replace").removesuffix("\n\n") for each in runs]
-        return [text.removesuffix(" [end of text]\n") for text in texts]
+        with launched(command, tmp_path / "log", r"server is listening on (\S+)\n") as (url, _):
+            return [complete(url, prompt) for prompt in prompts]
 
     return run
 
@@ -82,6 +85,8 @@ def ours(model, steering=None):
 
 def test_an_exact_export_writes_what_the_steering_does(written, tmp_path):
     model = make_model()
+    # The server refuses an answer that is not UTF-8, so only printable ASCII can win.
+    model.lm_head.weight.data[TOKENIZER.convert_tokens_to_ids("~") + 1 :] = 0
     vectors = dict(zip((1, 3), torch.randn(2, 32), strict=True))
     steering = ss.from_vector(model, vectors, scale=3)
     assert ss.export_gguf(steering, tmp_path / "v.gguf").exact

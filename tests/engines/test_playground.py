@@ -10,6 +10,7 @@ from tests.serving.running import launched
 from tests.tiny import TOKENIZER, searched
 
 HOSTILE = "<img src=x>"
+expect.set_options(timeout=60_000)  # Other engines' tests share the cores.
 
 
 def test_both_answers_stream_and_the_slider_steers(tmp_path):
