@@ -38,8 +38,8 @@ class Composed(Operator):
         alike: dict[bool, list] = defaultdict(list)
         singles: list[Member] = []
         for member in self.members:
-            is_rotation = type(member.operator) is Rotation
-            (alike[member.operator.gate is None] if is_rotation else singles).append(member)
+            shares = type(member.operator) is Rotation and len(self.members) > 1
+            (alike[member.operator.gate is None] if shares else singles).append(member)
         stacks = []
         for members in alike.values():
             stack = stacked([operator for _, operator in members])

@@ -30,7 +30,7 @@ from spherical_steering.models.patching import patch
 from spherical_steering.models.paths import Path
 from spherical_steering.models.sites import check_width, interception
 from spherical_steering.models.structure import Structure
-from spherical_steering.models.twin import make_twin
+from spherical_steering.models.twin import check_differentiable, make_twin
 
 # Enough for efficient matrix products. More only adds attention between unrelated tokens.
 CPU_BATCH_TOKENS = 256
@@ -98,6 +98,7 @@ class Runner:
         for layer, block in enumerate(self.structure.blocks):
             patch(block, "forward", partial(self._run_block, layer))
         self._watched: set[Site] = set()
+        self._differentiable = False
         self.structure.model.get_output_embeddings().register_forward_pre_hook(self._select_reads)
 
     def order(self, examples: Sequence[Encoded]) -> list[int]:
@@ -182,11 +183,9 @@ class Runner:
         done = Pass(fork.batch, edits, record)
         if start is not None:
             done.resume = start, fork.hidden[start]
-        if torch.is_grad_enabled() and next(self.structure.model.parameters()).is_inference():
-            raise SteeringError(
-                "The model was loaded inside torch.inference_mode, so no gradient can pass "
-                "through it. Load it outside."
-            )
+        if torch.is_grad_enabled() and not self._differentiable:
+            check_differentiable(self.structure.model)
+            self._differentiable = True
         self._forward(done, fork.past, torch.empty(0, dtype=torch.long))
         return done
 

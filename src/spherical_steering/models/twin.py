@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from spherical_steering.errors import SteeringError
 from spherical_steering.models.attachment import refuse_if_attached
 from spherical_steering.models.kernels import onednn_forward, suits_onednn
 from spherical_steering.models.patching import unpatched
@@ -17,6 +18,8 @@ from spherical_steering.models.structure import Structure
 
 # Compiled code is tied to the original modules.
 COMPILED = ("_compiled_call", "_compiled_call_impl")
+# With this, bitsandbytes rewrites a 4-bit weight in place, for a kernel that has no gradient.
+REPACKS = "support_avx512bf16_for_cpu"
 
 
 def make_twin(structure: Structure) -> Structure:
@@ -30,6 +33,8 @@ def make_twin(structure: Structure) -> Structure:
             if name not in COMPILED:
                 state[name] = _rebound(value, twins)
         state["training"] = False
+        if REPACKS in state:
+            state[REPACKS] = False
         state["_modules"] = {name: twins.get(part) for name, part in module._modules.items()}
         state["_parameters"] = {name: _frozen(part) for name, part in module._parameters.items()}
         if "forward" not in state and suits_onednn(twin):
@@ -43,6 +48,20 @@ def make_twin(structure: Structure) -> Structure:
     head.register_forward_pre_hook(lambda _, inputs: (inputs[0].contiguous(),))
     blocks = [twins[block] for block in structure.blocks]
     return Structure(twins[model], twins[structure.decoder], blocks)
+
+
+def check_differentiable(model: nn.Module) -> None:
+    if next(model.parameters()).is_inference():
+        raise SteeringError(
+            "The model was loaded inside torch.inference_mode, so no gradient can pass "
+            "through it. Load it outside."
+        )
+    states = (getattr(each, "quant_state", None) for each in model.parameters())
+    if any(getattr(each, "packing_format_for_cpu", False) for each in states):
+        raise SteeringError(
+            "bitsandbytes has repacked this model for inference, so no gradient can pass "
+            "through it. Load it again, and fit before you run it."
+        )
 
 
 def _rebound(value: Any, twins: dict[nn.Module, nn.Module]) -> Any:
