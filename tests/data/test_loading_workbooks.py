@@ -36,7 +36,9 @@ def rewritten(content, change):
     result = io.BytesIO()
     with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(result, "w", 8) as new:
         for name in old.namelist():
-            new.writestr(name, change(old.read(name)) if "sheet2" in name else old.read(name))
+            # Without the time in it, a fuzzed workbook is the same on every run.
+            part = re.sub(rb"\d{4}-[\d-]+T[\d:]+Z", b"2026-01-02T00:00:00Z", old.read(name))
+            new.writestr(zipfile.ZipInfo(name), change(part) if "sheet2" in name else part, 8)
     return result.getvalue()
 
 
@@ -49,7 +51,7 @@ def load(tmp_path_factory):
     return read
 
 
-PLAIN = workbook(Pairs=[HEADER, *ROWS])
+PLAIN = rewritten(workbook(Pairs=[HEADER, *ROWS]), bytes)
 TODAY = datetime.date(2026, 1, 2)
 
 

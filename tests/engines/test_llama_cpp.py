@@ -1,12 +1,15 @@
 """Exported vectors in the real llama.cpp."""
 
+from contextlib import suppress
+from functools import partial
+
 import gguf
 import pytest
 import torch
 import urllib3
 
 import spherical_steering as ss
-from tests.serving.running import free_port, launched
+from tests.serving.running import fetch, free_port, launched, wait_for
 from tests.tiny import SPECIAL, TOKENIZER, fit_paper, make_model, planted, taught
 
 PROMPTS = ["123456:", "9:"]
@@ -57,9 +60,14 @@ def write_model(model, path):
     writer.close()
 
 
+def is_healthy(url):
+    with suppress(urllib3.exceptions.HTTPError):
+        return fetch("GET", f"{url}/health").status == 200
+
+
 def complete(url, prompt):
     body = {"prompt": prompt, "n_predict": 8, "temperature": 0, "return_tokens": True}
-    reply = urllib3.request("POST", f"{url}/completion", json=body, timeout=120)
+    reply = fetch("POST", f"{url}/completion", json=body)
     assert reply.status == 200, reply.data
     return TOKENIZER.decode(reply.json()["tokens"], True)
 
@@ -71,9 +79,10 @@ def written(llama_bin, tmp_path):
     def run(model, *options, prompts=PROMPTS):
         write_model(model, tmp_path / "model.gguf")
         command = [llama_bin / "llama-server", "-m", tmp_path / "model.gguf", *options]
-        command += ["--host", "127.0.0.1", "--port", free_port(), "--offline", "-t", 1]
+        command += ["--host", "127.0.0.1", "--port", port := free_port(), "--offline", "-t", 1]
         command += ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
-        with launched(command, tmp_path / "log", r"server is listening on (\S+)\n") as (url, _):
+        with launched(command, tmp_path / "log", "(.)"):
+            wait_for(partial(is_healthy, url := f"http://127.0.0.1:{port}"), 300)
             return [complete(url, prompt) for prompt in prompts]
 
     return run

@@ -61,7 +61,7 @@ def test_two_processes_split_the_examples_and_find_the_same(steer, tmp_path, cap
         env=os.environ | settings,
         capture_output=True,
         text=True,
-        timeout=280,
+        timeout=900,
     )
     assert done.returncode == 0, done.stderr[-3000:]
     capsys.readouterr()

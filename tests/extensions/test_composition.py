@@ -56,10 +56,9 @@ def test_order_changes_nothing_and_zero_leaves_the_other_or_the_plain_model():
 
 
 @pytest.mark.parametrize("others", [("lofit", "sadi"), ("loreft", "prototypes")])
-def test_each_keeps_its_positions_and_row_strengths_in_scores_and_cached_batches(
-    others, small_batches
-):
+def test_each_keeps_its_positions_and_row_strengths_in_scores_and_cached_batches(others, request):
     model, steerings = steering_of("caa")[0], [steering_of(name)[1] for name in ("caa", *others)]
+    request.getfixturevalue("small_batches")  # Other tests share those fits.
     prompts, strengths = ["12345678901234567:", "7:"], [[1, 0.3], 0.5, [0.2, 1]]
     with ss.steer(model, steerings, strengths):
         output = model.generate(

@@ -10,6 +10,7 @@ import time
 from contextlib import contextmanager
 
 import openai
+import urllib3
 
 from spherical_steering.serving.catalogue import Catalogue
 from spherical_steering.serving.embedded import Embedded
@@ -25,7 +26,15 @@ VLLM_ON_CPU |= {"PYTHONDONTWRITEBYTECODE": ""}
 
 
 def client_of(url, key="none"):
-    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=120)
+    # A socket that is kept may be closing just as it is used again, and nothing is retried.
+    options = {"max_retries": 0, "timeout": 120, "default_headers": {"Connection": "close"}}
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, **options)
+
+
+def fetch(method, url, **options):
+    """urllib3's own three seconds are too few on a busy machine."""
+    with urllib3.PoolManager(timeout=120, retries=False) as pool:
+        return pool.request(method, url, **options)
 
 
 def wait_for(condition, seconds=60):

@@ -109,12 +109,13 @@ def check_nothing_leaks(client, family="llama"):
         assert ask(client, name, prompt, strength) == owed(name, prompt, strength, family=family)
     # An answer that was steered while it was written is plain once it is part of a prompt.
     model, steerings = stock(family)
-    ids = TOKENIZER("Go on.", return_tensors="pt").input_ids
+    # On this prompt no two tokens come within 0.005 of a tie, which rounding could break.
+    ids = TOKENIZER("Why?", return_tensors="pt").input_ids
     options = {"do_sample": False, "eos_token_id": -1, "pad_token_id": 0}
     with ss.steer(model, steerings["turn"]):
         longer = model.generate(ids, max_new_tokens=300, **options)
     request = {"temperature": 0, "extra_body": {"ignore_eos": True}}
-    first = client.completions.create(model="turn", prompt="Go on.", max_tokens=300, **request)
+    first = client.completions.create(model="turn", prompt="Why?", max_tokens=300, **request)
     assert first.choices[0].text == TOKENIZER.decode(longer[0, ids.shape[1] :], True)
     for name, strength in (("turn", 1), ("model", 0)):
         with ss.steer(model, steerings["turn"], strength):

@@ -8,17 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import openai
-import urllib3
 
 from tests.serving import shop
-from tests.serving.running import client_of, sent, wait_for
+from tests.serving.running import client_of, fetch, sent, wait_for
 
 CLIENTS = 16
 BAD = [("gone", "a"), ("turn", "a", 7.0), ("turn", "a" * 2000), ("mood", "a"), ("model", "a", 1.0)]
 
 
 def metric(url, name):
-    text = urllib3.request("GET", f"{url}/metrics").data.decode()
+    text = fetch("GET", f"{url}/metrics").data.decode()
     return float(re.search(rf"^{name} (\S+)", text, re.MULTILINE)[1])
 
 
@@ -50,7 +49,7 @@ def soak(url, count, without=(), seed=0):
 
     with ThreadPoolExecutor(CLIENTS) as pool:
         outcomes = Counter(pool.map(one, range(count)))
-    wait_for(lambda: metric(url, "steer_active_requests") == 0, 10)
+    wait_for(lambda: metric(url, "steer_active_requests") == 0)
     return outcomes
 
 

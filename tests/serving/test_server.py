@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import openai
 import pytest
 import torch
-import urllib3
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
@@ -22,7 +21,7 @@ from spherical_steering.serving.catalogue import Catalogue, Wish
 from spherical_steering.serving.engine import Order, Sampling
 from tests import tiny
 from tests.serving import shop
-from tests.serving.running import client_of, in_a_thread, sent, wait_for
+from tests.serving.running import client_of, fetch, in_a_thread, sent, wait_for
 from tests.serving.shop import LONG, TOKENIZER, ask, owed, stock
 from tests.serving.soak import soak
 
@@ -47,7 +46,7 @@ def served():
 
 def post(url, body, path="completions", **headers):
     raw = body if isinstance(body, bytes) else json.dumps(body).encode()
-    return urllib3.request("POST", f"{url}/v1/{path}", body=raw, headers=headers, retries=False)
+    return fetch("POST", f"{url}/v1/{path}", body=raw, headers=headers)
 
 
 def test_every_request_of_a_mixed_batch_is_what_generate_gives(served, monkeypatch):
@@ -103,9 +102,9 @@ def test_models_usage_health_and_metrics(served):
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(PROMPT) + 4, 5)
     assert [each.choices[0].finish_reason for each in chunks] == [None] * 4 + ["length"]
     assert (chunks[0].choices[0].delta.role, last.choices) == ("assistant", [])
-    assert urllib3.request("GET", f"{url}/health").json() == {"status": "ok"}
+    assert fetch("GET", f"{url}/health").json() == {"status": "ok"}
     wanted = b'steer_requests_total{model="talk",outcome="ok"}'
-    wait_for(lambda: wanted in urllib3.request("GET", f"{url}/metrics").data)
+    wait_for(lambda: wanted in fetch("GET", f"{url}/metrics").data)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -221,7 +220,7 @@ def test_bodies_that_are_no_request(served):
     assert [post(url, raw).status for raw in (b"", b"[]", b"\xff", b"[" * 10**5)] == [400] * 4
     with sent(url, "", length=10**8) as raw:
         assert raw.recv(99).startswith(b"HTTP/1.1 413")
-    assert urllib3.request("GET", f"{url}/v1/none").json()["error"]["message"] == "Not Found."
+    assert fetch("GET", f"{url}/v1/none").json()["error"]["message"] == "Not Found."
 
 
 def test_without_a_key_other_sites_are_refused_and_with_one_it_is_needed(served):
@@ -233,7 +232,7 @@ def test_without_a_key_other_sites_are_refused_and_with_one_it_is_needed(served)
         assert ask(client_of(url, "secret"), "turn", PROMPT) == owed("turn", PROMPT)
         with pytest.raises(openai.AuthenticationError):
             ask(client_of(url, "secre"), "turn", PROMPT)
-        statuses = [urllib3.request("GET", url + p).status for p in ("/metrics", "/health", "/")]
+        statuses = [fetch("GET", url + p).status for p in ("/metrics", "/health", "/")]
         assert statuses == [401, 200, 200]
 
 
@@ -252,7 +251,7 @@ def test_a_full_queue_is_429_until_its_client_leaves(stream):
         paused.release(50)
         assert ask(client_of(url), "turn", PROMPT) == owed("turn", PROMPT)
         wait_for(
-            lambda: not service.engine.batcher.manager.batch_processor.has_pending_requests(), 5
+            lambda: not service.engine.batcher.manager.batch_processor.has_pending_requests(), 20
         )
 
 

@@ -136,7 +136,7 @@ write_atomically(Path(sys.argv[1]), bytes(5000))
 
 
 @given(st.lists(st.tuples(st.floats(0, 1, exclude_max=True), st.integers(0, 255)), max_size=3))
-def test_a_file_with_any_bytes_changed_is_refused_or_whole(tmp_path_factory, changes):
+def test_a_file_with_any_bytes_changed_is_refused_or_differs_only_there(tmp_path_factory, changes):
     steering, path = fitted()[1], tmp_path_factory.getbasetemp() / "changed.safetensors"
     content = bytearray(steering.to_bytes())
     for share, value in changes:
@@ -148,7 +148,11 @@ def test_a_file_with_any_bytes_changed_is_refused_or_whole(tmp_path_factory, cha
         assert changes
         return
     assert len(loaded.operators) == len(steering.operators)
-    assert loaded.digest == steering.digest or changes
+    weights = [
+        torch.cat([each.target for each in own.operators.values()]).view(torch.uint8)
+        for own in (loaded, steering)
+    ]
+    assert (weights[0] != weights[1]).sum() <= len(changes)
 
 
 @given(
