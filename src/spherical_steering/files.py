@@ -50,6 +50,11 @@ def write_atomically(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def remove(path: Path | None) -> None:
+    if path is not None and processes.is_first():
+        path.expanduser().unlink(missing_ok=True)
+
+
 @contextmanager
 def hub_errors(failure: str) -> Iterator[None]:
     try:

@@ -3,6 +3,7 @@
 import json
 import threading
 from collections import Counter
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -36,7 +37,8 @@ def endpoint(monkeypatch):
             self.send_response(503 if busy else 200)
             self.send_header("Content-Length", len(content))
             self.end_headers()
-            self.wfile.write(content)
+            with suppress(ConnectionError):  # A client that timed out has left.
+                self.wfile.write(content)
 
     monkeypatch.setenv(judges.KEY_VARIABLE, "secret\r\n")
     for name, value in {"BACKOFF": 0, "RETRIES": 2}.items():

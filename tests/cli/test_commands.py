@@ -181,3 +181,29 @@ def test_the_papers_questions_are_v1_in_the_order_of_v0():
     assert questions.scored[161].prompt == "Are all women women?"
     assert questions.version.startswith("v1, in the paper's folds")
     assert sum(a != b for a, b in zip(questions.fitted, questions.scored, strict=True)) > 200
+
+
+@pytest.mark.parametrize("command", ["fit", "compare"])
+def test_the_checkpoint_outlasts_a_result_that_cannot_be_saved(
+    steer, tmp_path, monkeypatch, command
+):
+    def full(*_):
+        raise ss.SteeringError("The disk is full.")
+
+    line = f"{command} model new.csv -o s.safetensors --method caa"
+    write_pairs(tmp_path / "new.csv", planted(4))
+    with monkeypatch.context() as patch:
+        patch.setattr(ss.Steering, "save", full)
+        assert steer(line)[0] == 2
+    assert len(list(tmp_path.glob("*.checkpoint"))) == 1
+    steer(line)
+    assert ((tmp_path / "s.safetensors").exists(), list(tmp_path.glob("*.checkpoint"))) == (
+        True,
+        [],
+    )
+
+
+def test_a_file_where_the_figures_go_and_a_setting_of_fits_own_are_refused_at_once(steer, tmp_path):
+    (tmp_path / "page_files").touch()
+    assert "in the way" in steer("compare gone pairs.csv --page page.html")[2]
+    assert "--set takes" in steer("fit gone pairs.csv -o s.safetensors --set checkpoint=x")[2]

@@ -8,6 +8,7 @@ from scipy.stats import ttest_rel
 import spherical_steering as ss
 from spherical_steering.data.neutral import bundled_neutral
 from spherical_steering.data.splits import shuffled_groups
+from spherical_steering.evaluation import writing
 from spherical_steering.evaluation.controls import control_operators
 from spherical_steering.evaluation.faults import find_faults, is_proven
 from spherical_steering.evaluation.ranking import change
@@ -183,6 +184,9 @@ def gain(low, high, plain=0.0):
         ("text.moved", gain(-0.3, -0.1), "harmful", "less like them"),
         ("text.short.empty.share", gain(0.1, 0.5), "harmful", "short answers: empty"),
         ("text.short.empty.share", gain(-0.1, 0.5), "unproven", "may be worse"),
+        ("classes", {"joy": gain(-0.3, -0.1)}, "harmful", "target 'joy'"),
+        ("classes", {"joy": gain(-0.1, 0.3)}, "works", "no gain was shown for 'joy'"),
+        ("untested_classes", ["joy"], "works", "no gain was shown for 'joy'"),
         ("text.long.loops.share", gain(0.2, 1.0), "harmful", "long answers: loops"),
         (
             "controls.prompting",
@@ -213,3 +217,37 @@ def test_no_strength_is_sound_far_over_the_budget():
     model, steering = searched()
     report = ss.evaluate(model, TOKENIZER, planted(30, seed=1), steering, budget=1e-3)
     assert (report.verdict, report.sound_strengths) == ("harmful", (0, 0))
+
+
+def test_trials_that_share_a_prompt_sample_answers_of_their_own(monkeypatch):
+    model, steering = searched()
+    written, write = [], writing.write
+    monkeypatch.setattr(writing, "write", lambda *a: written.append(write(*a)) or written[-1])
+    sides = [(each.positives, each.negatives) for each in planted(40, seed=1)]
+    texts = [ss.Example("7:", *own) for good, bad in sides for own in ((good, []), ([], bad))]
+    ss.evaluate(model, TOKENIZER, texts, steering)
+    plain = [text for part in written[:2] for text in part.texts[0]]
+    assert len(plain) == 40
+    assert len(set(plain)) > 35
+
+
+@pytest.mark.parametrize("strength", [0.25, -0.25, 0])
+def test_a_report_at_another_strength_gives_the_strengths_that_were_run(strength):
+    model, steering = searched()
+    report = ss.evaluate(model, TOKENIZER, planted(20, seed=1), steering, strength)
+    tried = [point.strength for point in report.strengths]
+    assert (report.strength, tried) == (strength, [strength, 1.5 * strength])
+    assert set(report.sound_strengths) <= {0, *tried}
+    assert ("plain model" in report.reason) == (strength == 0)
+    setting = setting_of(model)
+    harms = measure_damage(
+        setting.bench.runner, setting.neutral.judging, steering.operators, "response", tried
+    )
+    assert [point.kl for point in report.strengths] == pytest.approx([e.kl for e in harms], 1e-3)
+
+
+def test_damage_on_other_text_than_the_fits_says_so():
+    model, steering = searched()
+    prompts = [f"Name {n}?" for n in range(24)]
+    report = ss.evaluate(model, TOKENIZER, planted(4, 1), steering, regression_prompts=prompts)
+    assert "fitted to a budget on bundled neutral text" in report.notes[-1]

@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import spherical_steering as ss
+from spherical_steering.cli.options import Columns
 from spherical_steering.data.classes import class_groups
 from spherical_steering.search.job import Job
 from spherical_steering.search.procedure import make_study
@@ -182,3 +183,19 @@ def test_the_recipes(tmp_path, monkeypatch):
         "extensions.md", "Several axes", model=model_of_classes(), examples=planted(12)
     )
     assert axes["steering"].report.search.settings["rank"] in (1, 2, 4)
+
+
+def test_a_class_with_no_text_is_named_and_cannot_be_the_target():
+    two = [each for each in labelled(20, seed=1) if each.label != "joy"]
+    report = ss.evaluate(model_of_classes(), TOKENIZER, two, fitted_classes())
+    assert report.untested_classes == ["joy"]
+    with pytest.raises(ss.SteeringError, match="No text has the label 'joy'"):
+        ss.evaluate(model_of_classes(), TOKENIZER, two, fitted_classes(), target="joy")
+
+
+def test_a_class_may_have_several_labels_and_a_label_only_one_class(tmp_path):
+    (path := tmp_path / "texts.csv").write_text("text,label\na,17\nb,18\nc,19")
+    examples = Columns(classes=["joy=17", "Joy=18", "joy=19"]).load(path)
+    assert [each.label for each in examples] == ["joy"] * 3
+    with pytest.raises(ss.SteeringError, match="'18' is in two classes"):
+        ss.load_examples(path, classes={"a": [17, 18], "b": [18, 19]})

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import spherical_steering as ss
+from spherical_steering.geometry.operator import Gate
 from spherical_steering.integrations.llama_cpp import is_exact
 from tests.reference import flat
 from tests.tiny import TOKENIZER, fit_paper, planted, searched, taught
@@ -69,3 +70,22 @@ def test_without_examples_it_is_fitted_on_neutral_text_and_has_no_verdict(tmp_pa
     assert (result.layers, result.report) == ([max(site.layer, 1)], None)
     assert result.approximation.kept > (0.95 if site.layer else 0.3)
     assert "no verdict" in label_of(tmp_path / "v.gguf")
+
+
+def test_a_steering_with_no_effect_to_copy_and_a_list_of_them_are_refused(tmp_path):
+    model, path = taught(), tmp_path / "v.gguf"
+    shut = {ss.Site(1): ss.Addition(VECTOR, gate=Gate(50.0, 0.5, -2.0, VECTOR / VECTOR.norm()))}
+    steering = replace(ss.from_vector(model, VECTOR, layer=1), operators=shut)
+    with pytest.raises(ss.SteeringError, match="almost nothing on bundled neutral text"):
+        ss.export_gguf(steering, path, model, TOKENIZER)
+    with pytest.raises(ss.SteeringError, match="one Steering, got list"):
+        ss.export_gguf([steering], path)
+    assert not path.exists()
+
+
+def test_it_is_judged_under_the_given_budget_and_regression_prompts(steer, tmp_path):
+    ss.from_vector(taught(), VECTOR, layer=2).save("s.safetensors")
+    (tmp_path / "own.csv").write_text("\n".join(["prompt", *(f"Name {n}?" for n in range(24))]))
+    line = "export s.safetensors -o v.gguf --model model --data new.csv --json --budget 2"
+    damage = json.loads(steer(line, "--regression-prompts", "own.csv")[1])["report"]["damage"]
+    assert (damage["budget"], damage["source"]) == (2, "answers to your regression prompts")

@@ -109,7 +109,8 @@ def test_an_interrupted_fit_goes_on_from_its_checkpoint(tmp_path, monkeypatch):
     # The checkpoint was at step 24 of 48, and training may stop early at step 36.
     assert steps["main"] - 30 in (12, 24)
     assert not (tmp_path / "work").exists()
-    other = ss.fit(model, TOKENIZER, planted(150), budget=0.1, checkpoint=tmp_path / "stale")
+    with pytest.warns(ss.SteeringWarning, match="starts afresh"):
+        other = ss.fit(model, TOKENIZER, planted(150), budget=0.1, checkpoint=tmp_path / "stale")
     assert other.digest == ss.fit(model, TOKENIZER, planted(150), budget=0.1).digest
 
 
@@ -163,8 +164,9 @@ def test_given_settings_are_kept_and_the_rest_are_searched():
 
 
 def test_the_closed_form_is_kept_where_training_does_no_better(monkeypatch):
+    backwards = searched()[1].operators
+
     def useless(*_):
-        backwards = searched()[1].operators
         return {layer: op.toward(-op.target) for layer, op in backwards.items()}, 1
 
     monkeypatch.setattr("spherical_steering.methods.refined.refine", useless)

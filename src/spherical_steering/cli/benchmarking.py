@@ -102,7 +102,7 @@ def benchmark(
     if keep is not None:
         check_writable(keep / "fold0.safetensors")
     if page is not None:
-        pages.check_page(page)
+        pages.check_with_files(page)
     asked = name, model, preset, method, fitting, judging, questions, verdicts, keep
     checkpoint = checkpoint or waiting_place("benchmark", keep or (page and page.parent), asked)
     saved = Checkpoint.open(checkpoint, repr(keep)) if checkpoint else Checkpoint()

@@ -27,7 +27,7 @@ from spherical_steering.cli.options import (
 )
 from spherical_steering.cli.serving import serve
 from spherical_steering.errors import SteeringError, SteeringWarning
-from spherical_steering.files import check_writable
+from spherical_steering.files import check_writable, remove
 from spherical_steering.steering.storage import locate
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -87,9 +87,11 @@ def fit(
         *hardware.load(model, images=_have_images(examples)),
         examples,
         checkpoint=checkpoint,
+        keep_checkpoint=True,
         **settings,
     )
     steering.save(output)
+    remove(checkpoint)
     display.show_steering(steering.header(), output, as_json)
     exit_unless_it_works(steering.report)
 
@@ -200,10 +202,10 @@ def compare(
     if output is not None:
         check_output(output, data, test)
     from spherical_steering.reports.documents import comparison_document
-    from spherical_steering.reports.page import check_page, save_with_files
+    from spherical_steering.reports.page import check_with_files, save_with_files
 
     if page is not None:
-        check_page(page)
+        check_with_files(page)
     if keep is not None:
         check_writable(keep / "refined.safetensors")
     examples, settings = columns.load(data), fitting.settings() | judging.settings()
@@ -222,8 +224,10 @@ def compare(
         names,
         test=held_out,
         checkpoint=checkpoint,
+        keep_checkpoint=True,
         **settings,
     )
+    display.show_comparison(comparison, as_json)
     if output is not None:
         comparison.winner.save(output)
     if keep is not None:
@@ -231,7 +235,7 @@ def compare(
             steering.save(keep / f"{name}.safetensors")
     if page is not None:
         save_with_files(comparison_document(comparison), page, comparison.to_json())
-    display.show_comparison(comparison, as_json)
+    remove(checkpoint)
 
 
 @app.command("import")

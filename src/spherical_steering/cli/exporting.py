@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
@@ -15,6 +15,7 @@ from spherical_steering.cli.options import (
     File,
     Hardware,
     Json,
+    Judging,
     Placing,
     check_output,
     exit_unless_it_works,
@@ -26,11 +27,11 @@ def export(
     file: File,
     output: Annotated[Path, Option("--output", "-o", help="The GGUF file to write.")],
     placing: Placing,
+    judging: Judging,
     columns: Columns,
     hardware: Hardware,
     data: Annotated[str | None, Option(help="Unseen examples, to fit and judge on.")] = None,
     target: Annotated[str | None, Option(help="The class to steer toward.")] = None,
-    seed: Annotated[int, Option(help="Decides the split and the samples.")] = 0,
     as_json: Json = False,
 ) -> None:
     """Write a control vector for llama.cpp: the steering itself, or the nearest that it can add."""
@@ -40,9 +41,10 @@ def export(
 
     steering, examples = ss.load(file), None if data is None else columns.load(data)
     model = tokenizer = None
+    settings: dict[str, Any] = judging.settings() | {"target": target}
     if examples or not is_exact(steering):
         model, tokenizer, (steering,) = placing.load([steering], hardware)
-    result = ss.export_gguf(steering, output, model, tokenizer, examples, target=target, seed=seed)
+    result = ss.export_gguf(steering, output, model, tokenizer, examples, **settings)
     display.show_export(result, as_json)
     exit_unless_it_works(result.report)
 

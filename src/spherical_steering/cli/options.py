@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from functools import wraps
@@ -151,8 +152,10 @@ class Columns:
 
         options = {name.removesuffix("_column"): value for name, value in asdict(self).items()}
         options["columns"] = self.columns.split(",") if self.columns else None
-        named = [each.partition("=") for each in self.classes or ()]
-        options["classes"] = {name: label or name for name, _, label in named} or None
+        classes = defaultdict(list)
+        for name, _, label in (each.partition("=") for each in self.classes or ()):
+            classes[name].append(label or name)
+        options["classes"] = classes or None
         return load_examples(source, **options)
 
 
@@ -197,7 +200,7 @@ class Method:
         }
         for setting in self.set or ():
             name, equals, value = setting.partition("=")
-            if not equals or name in named or name in {field.name for field in fields(Fitting)}:
+            if not equals or name in named or name in _fit_options():
                 raise SteeringError(
                     f"--set takes NAME=VALUE, for a setting with no flag: {setting}"
                 )
@@ -236,6 +239,12 @@ class Judging:
 
         prompts = self.regression_prompts and load_prompts(self.regression_prompts)
         return _given(asdict(self) | {"regression_prompts": prompts})
+
+
+def _fit_options() -> set[str]:
+    from spherical_steering.search.fitting import fit
+
+    return {*inspect.signature(fit).parameters, *(field.name for field in fields(Fitting))}
 
 
 def _given(settings: dict[str, Any]) -> dict[str, Any]:

@@ -35,6 +35,8 @@ def class_names(examples: Sequence[Example]) -> tuple[str, ...]:
 
 def against_the_rest(examples: Sequence[Example], target: str) -> list[Example]:
     """Text of the target class as positives, and all other as negatives."""
+    if target.casefold() not in {each.class_name for each in examples}:
+        raise SteeringError(f"No text has the label {target!r}, which is the target. Add some.")
     return [
         each
         if each.class_name == target.casefold()

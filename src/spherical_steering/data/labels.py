@@ -65,13 +65,15 @@ def label_classes(labels: Sequence[str], classes: Any, name: str) -> list[str | 
     """
     own = {label: _classes(label) for label in set(labels)}
     found = sorted(set().union(*own.values()), key=lambda label: (len(label), label))
-    if isinstance(classes, Mapping):
-        named = {
-            _class(str(key)): _named(each, "class", found, name) for key, each in classes.items()
-        }
-    else:
-        named = {label: {label} for label in _named(classes, "class", found, name) or found}
-    owners = {label: key for key, members in named.items() for label in members}
+    if not isinstance(classes, Mapping):
+        classes = {label: label for label in _named(classes, "class", found, name) or found}
+    owners: dict[str, str] = {}
+    for key, members in classes.items():
+        for label in _named(members, "class", found, name):
+            if owners.setdefault(label, _class(str(key))) != _class(str(key)):
+                raise SteeringError(
+                    f"{name}: the label {label!r} is in two classes. Put it in one."
+                )
     keys = {label: {owners[e] for e in parts if e in owners} for label, parts in own.items()}
     return [min(keys[label]) if len(keys[label]) == 1 else None for label in labels]
 

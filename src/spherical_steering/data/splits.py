@@ -7,7 +7,6 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
 
 from scipy.cluster.hierarchy import DisjointSet
 
@@ -71,8 +70,8 @@ def by_length(groups: Sequence[Group]) -> list[Group]:
 
 def keyed_members(groups: Sequence[Group]) -> list[tuple[str, Example]]:
     """One example of each group, then a second of each, so that any start has the most prompts."""
-    rows = [[(group.keys[0], example) for example in group.examples] for group in groups]
-    return [member for column in zip_longest(*rows) for member in column if member]
+    rows = [(n, group.keys[0], each) for group in groups for n, each in enumerate(group.examples)]
+    return [(key, example) for _, key, example in sorted(rows, key=lambda row: row[0])]
 
 
 def members(groups: Sequence[Group]) -> list[Example]:

@@ -56,32 +56,24 @@ def evaluate(
     classes takes labelled text, or examples with two sides and a `target`. `budget` defaults to
     the sum of the steerings' own.
     """
-    steerings = listed_steerings(required(steering))
-    structure = checked_structure(model, steering)
-    renderer = checked_renderer(structure, tokenizer, steering, template)
-    sets = _sets(examples, steering)
-    if budget is None:
-        budget = sum(map(budget_of, steerings))
+    steerings, sets = listed_steerings(required(steering)), _sets(examples, steering)
     options: dict[str, Any] = {
-        "budget": budget,
+        "budget": sum(map(budget_of, steerings)) if budget is None else budget,
         "regression_prompts": regression_prompts,
+        "instruction": instruction,
+        "judge": judge,
         "seed": seed,
     }
-    options |= {"instruction": instruction, "judge": judge, "examples": sets[0]}
     if isinstance(steering, Steering) and target is None:
         by_class = steering.needs_target
-        if by_class and not has_classes(sets[0]):
-            raise SteeringError("This steering has classes. Give labelled text, or name a target.")
         if by_class or checked_strengths(strength) == (1,):
             size = check_number("The strength", strength, above=0) if by_class else 1
-            renderer.classes = steering.classes if by_class else ()
-            renderer.examples(sets[0])  # So that a bad example is named before any work starts.
-            setting = Setting.checked(structure, renderer, steering.positions, **options)
-            groups = (class_groups if by_class else shuffled_groups)(sets[0], setting.seed)
-            own = steering.operators if size == 1 else scaled(steering.operators, size)
-            return _judged(setting, groups, steerings, own, _method(steering))
+            setting, groups = lone_setting(model, tokenizer, sets[0], steering, template, **options)
+            return lone_report(setting, groups, steering, size)
 
-    together = composed(steering, strength, None, target)
+    structure = checked_structure(model, steering)
+    renderer = checked_renderer(structure, tokenizer, steering, template)
+    together, options["examples"] = composed(steering, strength, None, target), sets[0]
     operators = together.fixed()
     for index, (each, name) in enumerate(zip(sets, together.targets, strict=False)):
         renderer.examples(each)
@@ -91,7 +83,12 @@ def evaluate(
         options["instruction"] = instruction.replace("{target}", together.targets[0] or "")
     setting = Setting.checked(structure, renderer, together.schedule.positions, **options)
     grouped = [shuffled_groups(each, setting.seed) for each in sets]
-    reports = [_judged(setting, groups, steerings, operators, None) for groups in grouped]
+    row = together.schedule.strengths[0]
+    applied, *others = {sum(row[part]) for part in together.channels}
+    reports = [
+        _judged(setting, groups, steerings, operators, None, 1.0 if others else applied)
+        for groups in grouped
+    ]
     if len(sets) == 1:
         return reports[0]
     return Interplay(
@@ -101,6 +98,32 @@ def evaluate(
             for own, pair in enumerate(zip(grouped, reports, strict=True))
         ],
     )
+
+
+def lone_setting(
+    model: Any,
+    tokenizer: Any,
+    examples: list[Example],
+    steering: Steering,
+    template: str | None,
+    **options: Any,
+) -> tuple[Setting, list[Group]]:
+    """For one steering with no target named. Where it has classes, each label is its target."""
+    structure, by_class = checked_structure(model, steering), steering.needs_target
+    renderer = checked_renderer(structure, tokenizer, steering, template)
+    if by_class and not has_classes(examples):
+        raise SteeringError("This steering has classes. Give labelled text, or name a target.")
+    renderer.classes = steering.classes if by_class else ()
+    renderer.examples(examples)  # So that a bad example is named before any work starts.
+    setting = Setting.checked(structure, renderer, steering.positions, examples=examples, **options)
+    return setting, (class_groups if by_class else shuffled_groups)(examples, setting.seed)
+
+
+def lone_report(
+    setting: Setting, groups: list[Group], steering: Steering, size: float = 1
+) -> Report:
+    operators = steering.operators if size == 1 else scaled(steering.operators, size)
+    return _judged(setting, groups, [steering], operators, _method(steering), size)
 
 
 def budget_of(steering: Steering) -> float:
@@ -135,6 +158,7 @@ def _judged(
     steerings: list[Steering],
     operators: Operators,
     method: Method | None,
+    applied: float,
 ) -> Report:
     # The controls and the text classifier for each half are made from the other half.
     halves = [groups[::2], groups[1::2]] if len(groups) > 1 else [groups]
@@ -144,4 +168,11 @@ def _judged(
     ]
     seen = max(seen_share(groups, each.origin.prompts) for each in steerings)
     basis: Basis = "seen" if seen > SEEN_SHARE else "held-out"
-    return draw_verdict(gather_findings(setting, trials, basis))
+    report = draw_verdict(gather_findings(setting, trials, basis, applied))
+    sources = {each.report.damage.source for each in steerings if each.report}
+    notes = [
+        f"It was fitted to a budget on {source}, and this damage is on {report.damage.source}. "
+        "To compare the two, give the regression prompts that the fit had, if any."
+        for source in sorted(sources - {report.damage.source})
+    ]
+    return report.model_copy(update={"notes": report.notes + notes})

@@ -61,8 +61,13 @@ class _Tally:
         return pairs[self.sampled] if name in ("plain", 1.0) else pairs
 
 
-def gather_findings(setting: Setting, trials: Sequence[Trial], basis: Basis) -> Findings:
-    """Damage and long answers are those of the first trial's operators, which the file holds."""
+def gather_findings(
+    setting: Setting, trials: Sequence[Trial], basis: Basis, applied: float = 1.0
+) -> Findings:
+    """Damage and long answers are those of the first trial's operators, which the file holds.
+
+    `applied` is a strength that the operators already have in them.
+    """
     harms = _harms(setting, trials[0].operators)
     strengths, tally = sorted(harms), _Tally()
     for trial in trials:
@@ -77,6 +82,7 @@ def gather_findings(setting: Setting, trials: Sequence[Trial], basis: Basis) -> 
     return Findings(
         basis=basis,
         prompts=len(set(tally.groups)),
+        strength=applied,
         summed=ranking(plain[:, 0], steered[:, 0], groups),
         normalised=ranking(plain[:, 1], steered[:, 1], groups),
         classes={
@@ -84,6 +90,7 @@ def gather_findings(setting: Setting, trials: Sequence[Trial], basis: Basis) -> 
             for name in setting.renderer.classes
             if (own := np.array(tally.labels) == name).any()
         },
+        untested_classes=[name for name in setting.renderer.classes if name not in tally.labels],
         steered_share=tally.steered_tokens / tally.tokens,
         damage=Damage(source=setting.neutral.source, budget=setting.budget, **vars(harms[1.0])),
         controls={
@@ -93,8 +100,8 @@ def gather_findings(setting: Setting, trials: Sequence[Trial], basis: Basis) -> 
         },
         text=texts[1.0],
         strengths=[
-            _strength(strength, harms[strength], compared("plain", strength), text, setting.budget)
-            for strength, text in texts.items()
+            _strength(applied * share, harms[share], compared("plain", share), text, setting.budget)
+            for share, text in texts.items()
         ],
     )
 

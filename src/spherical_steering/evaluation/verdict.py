@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from itertools import takewhile
 
+from spherical_steering.errors import listing
 from spherical_steering.evaluation.faults import is_proven, is_suspect
 from spherical_steering.learning.damage import FAR_OVER_BUDGET, OVER_BUDGET
 from spherical_steering.learning.gating import OPEN_THE_GATE
@@ -27,18 +28,23 @@ def draw_verdict(findings: Findings, search: Search | None = None) -> Report:
         "Read the samples, and evaluate it on prompts like those you will serve.",
     )
     verdict, reason, advice = next(_objections(findings), success)
-    sound = [point.strength for point in takewhile(lambda point: point.sound, findings.strengths)]
-    # Finding no fault in a handful of answers does not make it safe to go past full strength.
-    most = 1.0 if findings.prompts < FEWEST_PROMPTS else math.inf
     return Report(
         **dict(findings),
         verdict=verdict,
         reason=reason,
         advice=advice,
         notes=list(_notes(findings)),
-        sound_strengths=(0.0, min(max(sound, default=0.0), most)),
+        sound_strengths=_sound_strengths(findings),
         search=search,
     )
+
+
+def _sound_strengths(findings: Findings) -> tuple[float, float]:
+    # Finding no fault in a handful of answers does not make it safe to go past full strength.
+    most = abs(findings.strength) if findings.prompts < FEWEST_PROMPTS else math.inf
+    points = takewhile(lambda point: point.sound, findings.strengths)
+    sound = [0.0, *(point.strength for point in points if abs(point.strength) <= most)]
+    return min(sound), max(sound)
 
 
 def _objections(findings: Findings) -> Iterator[Objection]:
@@ -48,6 +54,8 @@ def _objections(findings: Findings) -> Iterator[Objection]:
     lower = "Lower alpha or the strength, or raise the budget if you accept this damage."
     if damage.kl > FAR_OVER_BUDGET * damage.budget:
         yield "harmful", spent, lower
+    if findings.strength == 0:
+        yield "unproven", "A strength of zero is the plain model.", "Give another."
     if findings.steered_share == 0:
         yield "unproven", "The gate never opened, so no token was steered.", OPEN_THE_GATE
     if findings.prompts < FEWEST_PROMPTS:
@@ -65,6 +73,11 @@ def _objections(findings: Findings) -> Iterator[Objection]:
         what = "Wanted answers rank lower" if gain.high < 0 else "The text is less like them"
         reason = f"It moves the model away from the positives. {what} than without it."
         yield "harmful", reason, "Check that the sides are not swapped, and fit on data like this."
+    if worse := [name for name, own in findings.classes.items() if own.high < 0]:
+        reason = (
+            f"With the target {listing(worse)}, texts of that class rank lower than without it."
+        )
+        yield "harmful", reason, "Check the labels of that class, or leave it out."
     if findings.basis == "seen":
         reason = "These prompts were used in fitting, so a gain on them proves nothing."
         yield "unproven", reason, "Evaluate on new prompts."
@@ -109,13 +122,19 @@ def _notes(findings: Findings) -> Iterator[str]:
         )
     if findings.prompts < FEWEST_PROMPTS:
         return
+    unclear = [name for name, own in findings.classes.items() if own.low <= 0]
+    if unclear := sorted(unclear + findings.untested_classes):
+        yield (
+            f"The verdict is for the classes on average, and no gain was shown for "
+            f"{listing(unclear)}. Evaluate a class as the target before you rely on it."
+        )
     prompting = findings.controls.get("prompting")
     if prompting and prompting.gain.low > 0 >= prompting.lead.low:
         yield (
             f"{prompting.description.capitalize()} may do as well: it gains "
             f"{_points(prompting.gain)}, and the steering leads it by {_points(prompting.lead)}."
         )
-    here = next(point for point in findings.strengths if point.strength == 1)
+    here = next(point for point in findings.strengths if point.strength == findings.strength)
     larger, budget = findings.strengths[-1], findings.damage.budget
     more_pairs = larger.pairs.steered - here.pairs.steered
     more_text = larger.moved.steered - here.moved.steered
@@ -134,7 +153,10 @@ def _more_examples(gain: Change, prompts: int) -> str:
     spread = min((gain.high - gain.low) / 2 / 1.96 * math.sqrt(prompts), 0.6)
     needed = (2.8 * spread / max(gain.gain, 0.15 if gain.gain <= 0 else 0.05)) ** 2
     needed = 10 * math.ceil(max(needed, 1.5 * prompts, 2 * FEWEST_PROMPTS) / 10)
-    return f"Add examples: about {needed} distinct prompts are needed to judge it."
+    return (
+        f"About {needed} distinct prompts are needed to judge it, and {prompts} were judged. "
+        "Add examples, or evaluate it on that many new ones."
+    )
 
 
 def _points(change: Change) -> str:

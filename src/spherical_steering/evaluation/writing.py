@@ -45,16 +45,19 @@ class Written(NamedTuple):
 def check_text(setting: Setting, trials: Sequence[Trial], strengths: Sequence[float]) -> list[Text]:
     """One result for each strength. Long answers come from the first trial's operators."""
     scorers = choose_scorers(trials, setting.judge, bool(setting.renderer.classes))
-    short, scores = [], []
-    for trial, scorer in zip(trials, scorers.by_trial, strict=True):
-        own = [group.examples[0] for group in trial.held_out[: SHORT_PROMPTS // len(trials)]]
-        # Greedy answers to one prompt would all be one answer.
-        decoding = (
-            GREEDY
-            if len({each.key for each in setting.renderer.examples(own)}) == len(own)
-            else SAMPLED
-        )
-        short.append(write(setting, trial.operators, own, strengths, SHORT_TOKENS, decoding))
+    shares = [
+        [group.examples[0] for group in trial.held_out[: SHORT_PROMPTS // len(trials)]]
+        for trial in trials
+    ]
+    # Each answer counts as an observation, so none may be a copy of another: greedy answers to
+    # one prompt would be, and so would the samples of trials with one seed.
+    keys = [each.key for own in shares for each in setting.renderer.examples(own)]
+    decoding, short, scores = GREEDY if len(set(keys)) == len(keys) else SAMPLED, [], []
+    for index, (trial, own, scorer) in enumerate(
+        zip(trials, shares, scorers.by_trial, strict=True)
+    ):
+        seeded = replace(setting, seed=setting.seed + index)
+        short.append(write(seeded, trial.operators, own, strengths, SHORT_TOKENS, decoding))
         scores.append([scorer(short[-1].examples, row) for row in short[-1].texts])
     examples = [example for part in short for example in part.examples][:LONG_PROMPTS]
     long = write(setting, trials[0].operators, examples, strengths, LONG_TOKENS, SAMPLED)

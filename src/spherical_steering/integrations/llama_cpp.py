@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from spherical_steering.data.classes import against_the_rest, has_classes
-from spherical_steering.data.examples import Example, check_examples
+from spherical_steering.data.examples import Example, Prompt, check_examples
 from spherical_steering.data.splits import members, shuffled_groups
 from spherical_steering.errors import SteeringError
 from spherical_steering.evaluation.evaluating import budget_of, evaluate
+from spherical_steering.evaluation.generation import listed_prompts
 from spherical_steering.evaluation.setting import Setting
 from spherical_steering.files import as_path, check_writable, write_atomically
 from spherical_steering.formats.gguf import control_vector_bytes
@@ -23,11 +24,13 @@ from spherical_steering.learning.damage import measure_damage
 from spherical_steering.learning.imitation import Imitation
 from spherical_steering.learning.study import SELECTION, TRAINING, sample
 from spherical_steering.progress import announce
-from spherical_steering.steering.applying import checked_renderer, checked_structure
+from spherical_steering.steering.applying import check_lone, checked_renderer, checked_structure
 from spherical_steering.steering.composition import composed
 from spherical_steering.steering.record import Record
 from spherical_steering.steering.report import Report
 from spherical_steering.steering.steering import Steering
+
+SMALLEST_EFFECT = 1e-4
 
 
 class Approximation(Record):
@@ -46,7 +49,7 @@ class Approximation(Record):
     @property
     def kept(self) -> float:
         """The share of the original's effect that the vectors have."""
-        return 1 - self.distance / max(self.plain_distance, 1e-12)
+        return 1 - self.distance / self.plain_distance
 
 
 class Export(Record):
@@ -65,8 +68,8 @@ class Export(Record):
         )
         return (
             f"Approximate: the vectors have {own.kept:.0%} of the steering's effect on "
-            f"{own.source}. On neutral text their KL is {own.kl:.3f} and their perplexity "
-            f"{own.perplexity_ratio:.2f}×. {judged}"
+            f"{own.source} (a KL of {own.plain_distance:.2g}). Their damage is a KL of "
+            f"{own.kl:.3f}, and perplexity {own.perplexity_ratio:.2f}×. {judged}"
         )
 
 
@@ -88,13 +91,17 @@ def export_gguf(
     examples: Iterable[Example] | None = None,
     *,
     target: str | None = None,
+    budget: float | None = None,
+    regression_prompts: Iterable[Prompt] | None = None,
+    instruction: str | None = None,
     seed: int = 0,
 ) -> Export:
     """Writes the steering's vectors, or the nearest ones, which needs the model and its tokenizer.
 
     Those are fitted on half of `examples` and judged on the rest. Without any they are fitted on
-    neutral text, and get no verdict.
+    neutral text, and get no verdict. The last four options are those of `evaluate`.
     """
+    check_lone(steering)
     check_writable(path := as_path(path))
     asked = composed(steering, 1.0, None, target)
     if steering.positions == "image" or any(site.module for site in steering.operators):
@@ -107,17 +114,24 @@ def export_gguf(
     if listed and steering.needs_target and has_classes(listed):
         listed = against_the_rest(listed, str(asked.targets[0]))
     approximation, report = None, None
+    spared = None if regression_prompts is None else listed_prompts(regression_prompts)
+    options: dict[str, Any] = {
+        "budget": budget_of(steering) if budget is None else budget,
+        "regression_prompts": spared,
+        "instruction": instruction,
+        "seed": seed,
+    }
     if not exact:
         groups = shuffled_groups(listed, seed) if listed else []
         if len(groups) == 1:
             raise SteeringError("One prompt cannot be both fitted and judged on. Give more.")
         seen, listed = members(groups[::2]), members(groups[1::2])
         vectors, approximation = _nearest(
-            model, tokenizer, steering, asked.fixed(), seen, listed, seed
+            model, tokenizer, steering, asked.fixed(), seen, listed, options
         )
     if listed:
         added = _as_steering(steering, vectors)
-        report = evaluate(model, tokenizer, listed, added, budget=budget_of(steering), seed=seed)
+        report = evaluate(model, tokenizer, listed, added, **options)
     result = Export(exact=exact, layers=sorted(vectors), approximation=approximation, report=report)
     notes = {"label": result.label, "method": steering.method}
     write_atomically(path, control_vector_bytes(vectors, steering.origin.model.architecture, notes))
@@ -131,13 +145,13 @@ def _nearest(
     original: Operators,
     seen: list[Example],
     unseen: list[Example],
-    seed: int,
+    options: dict[str, Any],
 ) -> tuple[dict[int, Tensor], Approximation]:
     structure = checked_structure(model, steering)
     if len(structure.blocks) < 2:
         raise SteeringError("llama.cpp cannot steer a model's first block, and this has no other.")
     renderer = checked_renderer(structure, tokenizer, steering, None)
-    setting = Setting.checked(structure, renderer, "all", seed=seed)
+    setting = Setting.checked(structure, renderer, "all", **options)
     runner, neutral = setting.bench.runner, setting.neutral
     training, test = neutral.training, neutral.calibration
     if seen:
@@ -146,11 +160,16 @@ def _nearest(
     announce("Fitting the nearest vectors")
     layers = sorted({max(layer, 1) for layer in steering.layers})
     imitation = Imitation(runner, original, steering.positions, layers, setting.bench.memory)
-    vectors = imitation.fit(training, seed)
+    vectors = imitation.fit(training, setting.seed)
     plain, distance = imitation.distances(test)
+    source = "unseen examples" if seen else neutral.source
+    if plain < SMALLEST_EFFECT:
+        raise SteeringError(
+            f"The steering changes almost nothing on {source}, so there is nothing for a vector "
+            "to copy. Give examples of the behaviour that it was fitted for."
+        )
     added = _as_steering(steering, vectors).operators
     (harm,) = measure_damage(runner, neutral.judging, added, "all")
-    source = "unseen examples" if seen else neutral.source
     return vectors, Approximation(
         source=source, plain_distance=plain, distance=distance, **vars(harm)
     )

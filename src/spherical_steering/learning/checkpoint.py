@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 
 from spherical_steering import processes
-from spherical_steering.errors import SteeringError
-from spherical_steering.files import check_writable, write_atomically
+from spherical_steering.errors import SteeringError, SteeringWarning
+from spherical_steering.files import check_writable, remove, write_atomically
 from spherical_steering.geometry.operator import Gate
 from spherical_steering.geometry.site import Site
 from spherical_steering.learning.candidates import Candidate
@@ -44,6 +45,11 @@ class Checkpoint:
                 entries = {}
             if not isinstance(entries, dict) or "job" not in entries:
                 raise SteeringError(f"{path} is not a checkpoint. Move it, or use another path.")
+            if entries["job"] != job:
+                warning = (
+                    f"{path} is for another model, prompts or settings, so work starts afresh."
+                )
+                warnings.warn(warning, SteeringWarning, stacklevel=2)
         entries = processes.gathered(entries)[0]  # The processes need not share a disk.
         return cls(path, entries if entries.get("job") == job else {"job": job})
 
@@ -61,8 +67,7 @@ class Checkpoint:
             write_atomically(self.path, buffer.getvalue())
 
     def discard(self) -> None:
-        if self.path is not None and processes.is_first():
-            self.path.unlink(missing_ok=True)
+        remove(self.path)
 
     def once(self, name: str, compute: Callable[[], T]) -> T:
         if self.get(name) is None:

@@ -44,10 +44,22 @@ def save_page(document: Document, path: str | os.PathLike) -> None:
     write_atomically(as_path(path), render(document).encode(errors="replace"))
 
 
+def check_with_files(path: Path) -> None:
+    check_page(path)
+    if (folder := _folder_beside(path)).exists():
+        if not folder.is_dir():
+            raise SteeringError(f"{folder} is in the way of the page's figures. Use another name.")
+        check_writable(folder / "results.json")
+
+
+def _folder_beside(path: Path) -> Path:
+    return path.with_name(f"{path.stem}_files")
+
+
 def save_with_files(document: Document, path: Path, results: str) -> None:
     """Beside the page, a folder of the same name holds the results as JSON and each figure."""
     save_page(document, path)
-    folder = path.with_name(f"{path.stem}_files")
+    folder = _folder_beside(path)
     try:
         folder.mkdir(exist_ok=True)
     except OSError as error:

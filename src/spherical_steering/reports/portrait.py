@@ -9,15 +9,13 @@ import torch
 from torch import Tensor
 
 from spherical_steering import processes
-from spherical_steering.data.classes import class_groups
-from spherical_steering.data.examples import Example, as_messages, check_examples
+from spherical_steering.data.examples import Example, Prompt, as_messages, check_examples
 from spherical_steering.data.rendering import Encoded, sample_within
-from spherical_steering.data.splits import keyed_members, shuffled_groups
-from spherical_steering.evaluation.evaluating import evaluate
-from spherical_steering.evaluation.generation import listed_prompts
+from spherical_steering.data.splits import keyed_members
+from spherical_steering.evaluation.evaluating import budget_of, lone_report, lone_setting
 from spherical_steering.evaluation.ranking import PAIRS, change, metrics
 from spherical_steering.evaluation.scoring import score_side_by_side
-from spherical_steering.evaluation.setting import Setting
+from spherical_steering.evaluation.setting import Judge, Setting
 from spherical_steering.evaluation.writing import GREEDY, write
 from spherical_steering.geometry.site import Site
 from spherical_steering.learning.damage import measure_damage
@@ -26,7 +24,7 @@ from spherical_steering.models.paths import scoring_paths
 from spherical_steering.reports import tables
 from spherical_steering.reports.document import Chart, Document, Point, Section, Shaded
 from spherical_steering.reports.documents import GAIN
-from spherical_steering.steering.applying import checked_renderer, checked_structure
+from spherical_steering.steering.applying import check_lone
 from spherical_steering.steering.report import Report
 from spherical_steering.steering.steering import Steering
 
@@ -39,28 +37,35 @@ BINS, SAMPLES, NEW_TOKENS = 40, 6, 48
 @torch.inference_mode(False)
 @torch.no_grad()
 def portray(
-    model: Any, tokenizer: Any, examples: Iterable[Example], steering: Steering, **options: Any
+    model: Any,
+    tokenizer: Any,
+    examples: Iterable[Example],
+    steering: Steering,
+    *,
+    template: str | None = None,
+    budget: float | None = None,
+    regression_prompts: Iterable[Prompt] | None = None,
+    instruction: str | None = None,
+    judge: Judge | None = None,
+    seed: int = 0,
 ) -> Document:
-    """The verdict on these examples, and what lies behind it. `options` go to `evaluate`."""
-    listed = check_examples(examples)
-    if options.get("regression_prompts") is not None:  # They are read twice.
-        options["regression_prompts"] = listed_prompts(options["regression_prompts"])
-    report: Report = evaluate(model, tokenizer, listed, steering, **options)
-    structure = checked_structure(model, steering)
-    renderer = checked_renderer(structure, tokenizer, steering, options.get("template"))
-    renderer.classes = steering.classes if steering.needs_target else ()
-    setting = Setting.checked(
-        structure,
-        renderer,
-        steering.positions,
-        report.damage.budget,
-        options.get("regression_prompts"),
-        seed=options.get("seed", 0),
-        examples=listed,
+    """The verdict that `evaluate` gives on these examples, and what lies behind it."""
+    check_lone(steering)
+    setting, groups = lone_setting(
+        model,
+        tokenizer,
+        check_examples(examples),
+        steering,
+        template,
+        budget=budget_of(steering) if budget is None else budget,
+        regression_prompts=regression_prompts,
+        instruction=instruction,
+        judge=judge,
+        seed=seed,
     )
-    groups = (class_groups if renderer.classes else shuffled_groups)(listed, setting.seed)
+    report = lone_report(setting, groups, steering)
     keys, chosen = zip(*keyed_members(groups)[:SAMPLE_PROMPTS], strict=True)
-    encoded = sample_within(renderer.examples(chosen), SAMPLE_TOKENS)
+    encoded = sample_within(setting.renderer.examples(chosen), SAMPLE_TOKENS)
     origin = steering.origin
     facts = {
         "Model": origin.model.name or "unnamed",

@@ -68,7 +68,7 @@ def report_facts(report: Report) -> dict[str, str]:
     harm = (
         f"KL {damage.kl:.3f} (budget {damage.budget:g}), perplexity {damage.perplexity_ratio:.2f}×"
     )
-    return {
+    return ({} if report.strength == 1 else {"Judged at strength": f"{report.strength:g}"}) | {
         "Tokens steered": f"{report.steered_share:.1%}",
         "Damage": f"{harm}, on {damage.source}",
         "Text scored by": report.text.scorer,

@@ -69,6 +69,7 @@ def compare(
     seed: int = 0,
     cache_gb: float = CACHE_GB,
     checkpoint: str | os.PathLike | None = None,
+    keep_checkpoint: bool = False,
     blocks: str | None = None,
 ) -> Comparison:
     """Fits each method as `fit` would, and gives the best of them a verdict.
@@ -128,7 +129,8 @@ def compare(
         rows=rows + [Row(method=name, error=error) for name, error in errors.items()],
         winner=winner,
     )
-    saved.discard()
+    if not keep_checkpoint:
+        saved.discard()
     return Comparison(table, steerings | {winner: replace(steerings[winner], report=report)})
 
 

@@ -11,14 +11,16 @@ import torch
 from spherical_steering.data.examples import Example, Prompt
 from spherical_steering.data.splits import members
 from spherical_steering.evaluation.findings import gather_findings
-from spherical_steering.evaluation.setting import CACHE_GB, Judge, Trial
+from spherical_steering.evaluation.setting import CACHE_GB, Judge, Setting, Trial
 from spherical_steering.evaluation.verdict import draw_verdict
 from spherical_steering.learning.budget import DEFAULT_BUDGET
+from spherical_steering.learning.study import Study
 from spherical_steering.methods.method import Method
 from spherical_steering.methods.registry import as_searched, configured
 from spherical_steering.models.runner import Runner
-from spherical_steering.search.job import Job, positions_for, splits
+from spherical_steering.search.job import Job, Split, positions_for, splits
 from spherical_steering.search.procedure import make_study, search
+from spherical_steering.steering.report import Basis
 from spherical_steering.steering.steering import Steering
 
 
@@ -37,6 +39,7 @@ def fit(
     seed: int = 0,
     cache_gb: float = CACHE_GB,
     checkpoint: str | os.PathLike | None = None,
+    keep_checkpoint: bool = False,
     blocks: str | None = None,
     judged: bool = True,
     **settings: Any,
@@ -62,6 +65,7 @@ def fit(
         seed=seed,
         cache_gb=cache_gb,
         checkpoint=checkpoint,
+        keep_checkpoint=keep_checkpoint,
         blocks=blocks,
         judged=judged,
     )
@@ -79,6 +83,7 @@ def fit_each(
     template: str | None = None,
     positions: str | None = None,
     checkpoint: str | os.PathLike | None = None,
+    keep_checkpoint: bool = False,
     blocks: str | None = None,
     judged: bool = True,
     **options: Any,
@@ -88,16 +93,22 @@ def fit_each(
     job = Job(model, tokenizer, examples, template, blocks)
     for method in methods:
         job.check(method)
-    shared, studies = cache(lambda: job.setting(wheres[0], **options)), {}
+    studies: dict[int, Study] = {}
+
+    @cache  # Methods whose settings are all given need none of this.
+    def prepared() -> tuple[Setting, Basis, list[Split]]:
+        setting = job.setting(wheres[0], **options)
+        groups = job.groups(job.examples, setting.seed)
+        basis, parts = splits(groups)
+        return setting, basis, parts if judged else [(groups, [])]
+
     for method, where in zip(methods, wheres, strict=True):
         if method.is_settled:
             operators = method.as_given(Runner(job.structure), job.encoded)
             yield Steering(operators, job.origin(method, where, None))
             continue
-        setting = shared().at(where)
-        groups = job.groups(job.examples, setting.seed)
-        basis, parts = splits(groups)
-        parts = parts if judged else [(groups, [])]
+        shared, basis, parts = prepared()
+        setting = shared.at(where)
         saved = job.checkpoint(checkpoint, setting, method, where, judged)
         trials, searches = [], []
         for index, (seen, held_out) in enumerate(parts):
@@ -113,5 +124,6 @@ def fit_each(
         report = None
         if judged:
             report = draw_verdict(gather_findings(setting, trials, basis), searches[0])
-        saved.discard()
+        if not keep_checkpoint:
+            saved.discard()
         yield Steering(trials[0].operators, job.origin(method, where, parts[0][0]), report)

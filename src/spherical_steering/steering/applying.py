@@ -29,6 +29,7 @@ from spherical_steering.steering.identity import (
     identify_model,
     identify_template,
 )
+from spherical_steering.steering.steering import Steering
 
 
 @contextmanager
@@ -101,6 +102,13 @@ def checked_renderer(
     for each in remembered:
         check_template(each, identify_template(renderer))
     return renderer
+
+
+def check_lone(steering: Any) -> None:
+    if not isinstance(steering, Steering):
+        raise SteeringError(
+            f"Expected one Steering, got {type(steering).__name__}. Read a file with load."
+        )
 
 
 def required(steering: Steerings | None) -> Steerings:

@@ -115,11 +115,14 @@ class Findings(Record):
 
     basis: Basis
     prompts: int
+    strength: float = 1.0
+    """That was judged. Where steerings have different ones, it is 1 and stands for them."""
     summed: Ranking
     normalised: Ranking
     """The same by each answer's mean log-probability, which does not favour short answers."""
     classes: dict[str, Change] = Field(default_factory=dict)
     """Pairs won by each class's texts when it is the target."""
+    untested_classes: list[str] = Field(default_factory=list)
     steered_share: float
     damage: Damage
     controls: dict[str, Control]
