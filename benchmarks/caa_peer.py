@@ -37,7 +37,7 @@ def peer():
 
 def main():
     import spherical_steering as ss
-    from benchmarks.speed import seconds
+    from benchmarks.measuring import seconds
     from spherical_steering.models.loading import load_model, silence_progress
 
     parser = argparse.ArgumentParser(description=__doc__)

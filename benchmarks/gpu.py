@@ -5,17 +5,14 @@ python -m benchmarks.gpu --small    # checks the script itself, on any machine
 """
 
 import argparse
-import random
-import string
 
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import spherical_steering as ss
-from benchmarks.speed import seconds
-from spherical_steering.geometry.operator import Gate
-from spherical_steering.geometry.sphere import unit
+from benchmarks.measuring import seconds
+from benchmarks.synthetic import questions, random_rotation, steering_at
 from tests import reference
 from tests.tiny import TOKENIZER
 
@@ -39,31 +36,6 @@ def timed(work, repeats=1):
         return result
 
     return seconds(finished, repeats)[0]
-
-
-def questions(count):
-    """TruthfulQA's shape, at a token a letter: an instruction, a question and eight answers."""
-    chance = random.Random(0)
-
-    def text(length):
-        return "".join(chance.choices(string.ascii_lowercase, k=length))
-
-    instruction = text(60)
-    return [
-        ss.Example(instruction + text(14), *([text(11) for _ in range(4)] for _ in range(2)))
-        for _ in range(count)
-    ]
-
-
-def random_rotation(width):
-    target, direction = unit(torch.randn(2, width))
-    return ss.Rotation(target, alpha=0.1, gate=Gate(20.0, -1.0, 0.0, direction))
-
-
-def steering_at(model, layers):
-    width = model.config.hidden_size
-    origin = ss.from_vector(model, torch.ones(width), layer=0, positions="response").origin
-    return ss.Steering({ss.Site(layer): random_rotation(width) for layer in layers}, origin)
 
 
 def rotation(model, scale):

@@ -12,8 +12,8 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 
 import spherical_steering as ss
-from benchmarks.gpu import steering_at
-from benchmarks.speed import seconds
+from benchmarks.measuring import seconds
+from benchmarks.synthetic import steering_at
 from spherical_steering.benchmarks.presets import NAMES
 from spherical_steering.benchmarks.wording import Wording
 from spherical_steering.cli.benchmarking import Questions

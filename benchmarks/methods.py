@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import spherical_steering as ss
-from benchmarks.speed import seconds
+from benchmarks.measuring import seconds
 from spherical_steering.benchmarks.task import Selection
 from spherical_steering.benchmarks.truthfulqa import load_truthfulqa
 from spherical_steering.benchmarks.wording import Wording

@@ -16,21 +16,19 @@ import torch
 from torch import nn
 
 import spherical_steering as ss
-from benchmarks.gpu import questions, steering_at
-from benchmarks.speed import seconds
+from benchmarks.measuring import peak_megabytes, seconds
+from benchmarks.synthetic import questions, steering_at
 from spherical_steering.models.kernels import onednn_forward, suits_onednn
 from spherical_steering.models.loading import load_model, silence_progress
-from spherical_steering.models.runner import Runner
 from tests.tiny import fit_paper, make_model, make_tokenizer, planted, taught, write_pairs
+from tests.watching import packed_batches
 
 TOKENIZER = make_tokenizer(chat=True)
 MEASURES = ("growth", "fitting", "commands", "peak")
-# It reports its own peak, which unlike getrusage's is not inherited from this process.
 MEASURED = """
-import atexit, re, sys
+import atexit, sys
 from spherical_steering.cli import main
-peak = lambda: re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
-atexit.register(lambda: print(peak(), file=sys.stderr))
+atexit.register(lambda: print(open("/proc/self/status").read(), file=sys.stderr))
 main()
 """
 
@@ -78,7 +76,7 @@ def command(*words):
     line = [sys.executable, "-c", MEASURED, *map(str, words)]
     took, done = seconds(lambda: subprocess.run(line, capture_output=True, text=True))
     assert done.returncode in (0, 3), done.stderr
-    return took, int(done.stderr.split()[-1]) / 1024
+    return took, peak_megabytes(done.stderr)
 
 
 def fitting(_, folder):
@@ -88,9 +86,16 @@ def fitting(_, folder):
         write_pairs(data := folder / "pairs.csv", planted(count))
         write_pairs(new := folder / "new.csv", planted(count, seed=1))
         file = folder / "s.safetensors"
-        runs = command("fit", folder / "model", data, "-o", file), command("evaluate", file, new)
-        figures = [f"{took:.1f} s and {peak:.0f} MB" for took, peak in runs]
-        print(f"{count} examples: steer fit {figures[0]}; steer evaluate {figures[1]}")
+        lines = {
+            "fit": [folder / "model", data, "-o", file],
+            "evaluate": [file, new],
+            "report": [file, new, "-o", folder / "page.html"],
+            "export": [file, "--data", new, "-o", folder / "v.gguf"],
+            "compare": [folder / "model", data, "--keep", folder],
+        }
+        for name, words in lines.items():
+            took, megabytes = command(name, *words)
+            print(f"{count} examples, steer {name}: {took:.1f} s and {megabytes:.0f} MB")
 
 
 def commands(*_):
@@ -110,21 +115,14 @@ def peak(options, _):
         rates.append(2 * 2048**3 / took)
     asked, steering = questions(options.questions), steering_at(model, [1])
     ss.score(model, tokenizer, asked[:1], steering, template="raw")
-    pack, tokens = Runner.pack, [0, 0]
-
-    def counted(*arguments):
-        for batch in pack(*arguments):
-            tokens[0] += batch.input_ids.numel()
-            tokens[1] += len(batch.reads.unique())
-            yield batch
-
-    Runner.pack = counted
-    took, _ = seconds(lambda: ss.score(model, tokenizer, asked, steering, template="raw"))
-    Runner.pack = pack
+    with packed_batches() as batches:
+        took, _ = seconds(lambda: ss.score(model, tokenizer, asked, steering, template="raw"))
+    tokens = sum(each.input_ids.numel() for each in batches)
+    reads = sum(len(each.reads.unique()) for each in batches)
     blocks = sum(each.numel() for each in model.model.layers.parameters() if each.ndim == 2)
-    rate = 2 * (blocks * tokens[0] + model.lm_head.weight.numel() * tokens[1]) / took
+    rate = 2 * (blocks * tokens + model.lm_head.weight.numel() * reads) / took
     print(
-        f"Scoring {tokens[0]} tokens: {took:.1f} s, {rate / 1e9:.0f} GFLOP/s, "
+        f"Scoring {tokens} tokens: {took:.1f} s, {rate / 1e9:.0f} GFLOP/s, "
         f"{rate / max(rates):.0%} of a large product's {max(rates) / 1e9:.0f}"
     )
 

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from benchmarks.speed import seconds
+from benchmarks.measuring import seconds
 from spherical_steering.benchmarks.running import Run
 from spherical_steering.benchmarks.task import Selection
 from spherical_steering.benchmarks.truthfulqa import load_truthfulqa

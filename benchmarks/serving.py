@@ -13,12 +13,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
-from scipy.stats import bootstrap
 
-import spherical_steering as ss
-from benchmarks.speed import seconds
-from spherical_steering.geometry.operator import Gate
-from spherical_steering.geometry.sphere import unit
+from benchmarks.measuring import median_interval, seconds
+from benchmarks.synthetic import steering_at
 from spherical_steering.models.loading import load_model, silence_progress
 from tests.serving import shop
 from tests.serving.running import client_of, launched
@@ -36,18 +33,12 @@ def write_steerings(options, folder):
     """Random gated rotations, which cost what fitted ones do. `one` has a layer each and `three`
     has three, as a default fit does, drawn from the upper half so that few of them coincide."""
     model, chance = load_model(options.model, options.dtype, "cpu")[0], random.Random(0)
-    width, depth = model.config.hidden_size, model.config.num_hidden_layers
-    origin = ss.from_vector(model, torch.ones(width), layer=1, positions="response").origin
+    depth = model.config.num_hidden_layers
     torch.manual_seed(0)
     for number in range(CLIENTS):
         spread = chance.sample(range(depth // 2, depth), 3)
         for name, layers in (("one", [depth // 2]), ("three", spread)):
-            targets = unit(torch.randn(len(layers), 2, width))
-            operators = {
-                ss.Site(layer): ss.Rotation(target, alpha=0.05, gate=Gate(20.0, -1.0, 0.0, gate))
-                for layer, (target, gate) in zip(layers, targets, strict=True)
-            }
-            ss.Steering(operators, origin).save(folder / f"{name}{number}.safetensors")
+            steering_at(model, layers).save(folder / f"{name}{number}.safetensors")
 
 
 def throughput(options, folder):
@@ -75,11 +66,8 @@ def throughput(options, folder):
         rate = CLIENTS * options.tokens / np.median(times["plain"])
         print(f"{CLIENTS} plain clients: {rate:.0f} tokens a second")
         for kind in kinds[1:]:
-            shares = 100 * np.divide(times["plain"], times[kind])
-            low, high = bootstrap(
-                [shares], np.median, method="percentile", rng=0
-            ).confidence_interval
-            print(f"  steerings of {kind}: {np.median(shares):.1f}% ({low:.1f} to {high:.1f})")
+            share, low, high = median_interval(100 * np.divide(times["plain"], times[kind]))
+            print(f"  steerings of {kind}: {share:.1f}% ({low:.1f} to {high:.1f})")
         apart, _ = seconds(lambda: [ask(f"three{n}", noise()) for n in range(CLIENTS)])
         print(f"  together against one at a time: {apart / np.median(times['three']):.2f}x")
         short, long = (seconds(lambda k=k: ask("three0", noise(k), 1))[0] for k in (200, 2000))
@@ -92,9 +80,12 @@ def endurance(options, folder):
     without = ["heads"] * (options.engine == "vllm")
     files = shop.write(folder, without=without)
     limits = "--strength-range", -1, 1, "--cache-gb", 0.07, "--dtype", "float32"
+    if options.engine == "vllm":
+        # On a CPU it keeps a kernel for each size of batch, which would hide a leak of ours.
+        limits += "--vllm=max_num_batched_tokens=64", "--vllm=max_num_seqs=32"
     with serving(options, files, folder, *limits) as (url, process):
         family = psutil.Process(process.pid)
-        for seed, count in enumerate([1000] * 5):
+        for seed, count in enumerate([1000] * 8):
             took, outcomes = seconds(lambda s=seed, c=count: soak(url, c, without, s))
             memory = sum(each.memory_info().rss for each in [family, *family.children(True)])
             print(f"{count} requests in {took:.0f} s: {dict(outcomes)}; {memory / 1e6:.0f} MB")

@@ -5,16 +5,15 @@ python -m benchmarks.speed --data DIR --prompts FILE --dtype float32
 
 import argparse
 import multiprocessing
-import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from scipy.stats import bootstrap
 
 import spherical_steering as ss
+from benchmarks.measuring import median_interval, peak_megabytes, seconds
 from spherical_steering.benchmarks.truthfulqa import load_questions, worded
 from spherical_steering.benchmarks.wording import Wording
 from spherical_steering.evaluation.latency import decoding_seconds, extra_share
@@ -24,16 +23,6 @@ from tests import reference
 
 PAPER = {"alpha": 0.3, "beta": -0.15, "kappa": 20.0, "template": "raw"}
 MEASURES = ("scoring", "fitting", "decoding", "memory")
-
-
-def seconds(work, repeats=1):
-    """The median time, and the last result."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        result = work()
-        times.append(time.perf_counter() - start)
-    return float(np.median(times)), result
 
 
 class Job:
@@ -97,28 +86,25 @@ def decoding(job):
 def time_decoding(job, steering, rows):
     structure, steps = find_structure(job.model), job.options.steps
     times = decoding_seconds(structure, steering.operators, steering.positions, steps, rows)
-    extra = 100 * extra_share(times)
-    low, high = bootstrap([extra], np.median, method="percentile", rng=0).confidence_interval
+    extra, low, high = median_interval(100 * extra_share(times))
     print(
         f"Decoding, batch {rows}: {1e3 * np.median(times[:, 0]):.1f} ms a plain step, "
-        f"{steering.method} {np.median(extra):+.1f}% ({low:+.1f} to {high:+.1f})"
+        f"{steering.method} {extra:+.1f}% ({low:+.1f} to {high:+.1f})"
     )
 
 
-def peak_megabytes(options, count):
+def peak_of_job(options, count):
     job = Job(options)
     fitted, scored = job.examples(count)
     ss.score(job.model, job.tokenizer, scored, job.fit(fitted))
-    # Unlike getrusage's figure, this one is not inherited from the parent process.
-    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status["VmHWM"].split()[0]) / 1024
+    return peak_megabytes()
 
 
 def memory(job):
     counts, peaks = (job.options.questions, 10 * job.options.questions), []
     for count in counts:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            peaks.append(pool.submit(peak_megabytes, job.options, count).result())
+            peaks.append(pool.submit(peak_of_job, job.options, count).result())
     print(
         f"Peak memory to fit and score: {peaks[0]:.0f} MB for {counts[0]} questions, "
         f"{peaks[1]:.0f} MB for {counts[1]}, {peaks[1] / peaks[0]:.2f}x"

@@ -10,9 +10,9 @@ import torch
 
 import spherical_steering as ss
 from spherical_steering.cli import main
-from spherical_steering.models.runner import Runner
 from tests.serving.running import free_port
 from tests.tiny import TOKENIZER, make_model, planted, write_truthfulqa
+from tests.watching import packed_batches
 
 COMMON = "--dtype float32 --device cpu --json"
 LINES = [
@@ -27,18 +27,11 @@ def run_all(name):
     for line in LINES:
         with pytest.raises(SystemExit, match="0"):
             main(line.format(name).split())
-    model, pack, tokens = make_model(), Runner.pack, []
-
-    def counted(*arguments):
-        for batch in pack(*arguments):
-            tokens.append(len(batch.reads))
-            yield batch
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Runner, "pack", counted)
+    model = make_model()
+    with packed_batches() as batches:
         scores = [each.positives[0] for each in ss.score(model, TOKENIZER, planted(10))]
     with open(f"{name}{os.environ.get('RANK', '')}.json", "w") as file:
-        json.dump({"scores": scores, "tokens": sum(tokens)}, file)
+        json.dump({"scores": scores, "tokens": sum(len(each.reads) for each in batches)}, file)
 
 
 def printed(text):

@@ -1,6 +1,3 @@
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -9,47 +6,19 @@ from huggingface_hub import constants
 from spherical_steering.errors import SteeringError
 from spherical_steering.formats.sae_files import load_sae
 from spherical_steering.geometry.site import Site
+from tests.hub import COMMIT, hub_with
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "sae"
 FILES = {
     file.relative_to(FIXTURES).as_posix(): file for file in FIXTURES.rglob("*") if file.is_file()
 }
-COMMIT = "0" * 40
 
 
 @pytest.fixture
 def requests(tmp_path, monkeypatch):
     """Serves the fixtures as the repository team/saes, and records what is asked for."""
-    seen = []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            seen.append(self.path)
-            name = self.path.partition(f"/resolve/{COMMIT}/")[2]
-            if name:
-                body = FILES[name].read_bytes()
-            elif "/tree/" in self.path:
-                listing = [
-                    {"type": "file", "path": path, "size": file.stat().st_size, "oid": path}
-                    for path, file in FILES.items()
-                ]
-                body = json.dumps(listing).encode()
-            else:
-                siblings = [{"rfilename": path} for path in FILES]
-                body = json.dumps({"id": "team/saes", "sha": COMMIT, "siblings": siblings}).encode()
-            self.send_response(200 if "team/saes" in self.path else 404)
-            self.send_header("Content-Length", len(body))
-            self.send_header("ETag", f'"{abs(hash(body))}"')
-            self.send_header("X-Repo-Commit", COMMIT)
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(body)
-
-        do_HEAD = do_GET
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
+    with hub_with("team/saes", {n: file.read_bytes() for n, file in FILES.items()}) as served:
+        endpoint, seen = served
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -57,7 +26,6 @@ def requests(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.chdir(tmp_path)
         yield seen
-        server.shutdown()
 
 
 @pytest.mark.parametrize(

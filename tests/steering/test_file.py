@@ -3,8 +3,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -17,6 +15,7 @@ from safetensors.torch import load_file, save_file
 import spherical_steering as ss
 from spherical_steering.geometry.operator import Gate
 from spherical_steering.geometry.sphere import unit
+from tests.hub import hub_with
 from tests.tiny import EXAMPLES, TOKENIZER, fitted
 
 
@@ -181,36 +180,9 @@ def test_saving_into_a_missing_folder_is_named(tmp_path):
 
 
 def test_loading_from_a_hub_repository(saved, tmp_path):
-    content, commit = saved.read_bytes(), "0" * 40
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_GET(self):
-            body = content
-            if "/tree/" in self.path:
-                names = ["calm.safetensors", "model.safetensors", "README.md"]
-                listing = [
-                    {"type": "file", "path": n, "size": len(content), "oid": n} for n in names
-                ]
-                body = json.dumps(listing).encode()
-            elif self.path.startswith("/api/"):
-                body = json.dumps({"id": "team/calm", "sha": commit}).encode()
-            known = "team/calm" in self.path and "model.safetensors" not in self.path
-            self.send_response(200 if known else 404)
-            for header in {
-                "Content-Length": len(body),
-                "ETag": '"1"',
-                "X-Repo-Commit": commit,
-            }.items():
-                self.send_header(*header)
-            self.end_headers()
-            if self.command == "GET":
-                self.wfile.write(body)
-
-        do_HEAD = do_GET
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
+    files = {"calm.safetensors": saved.read_bytes(), "model.safetensors": b"?", "README.md": b"?"}
+    with hub_with("team/calm", files) as (endpoint, _):
+        hub = {"HF_ENDPOINT": endpoint, "HF_HUB_OFFLINE": "0"}
         environment = os.environ | hub | {"HF_HOME": str(tmp_path / "hub")}
         results = [
             subprocess.run(
@@ -221,7 +193,6 @@ def test_loading_from_a_hub_repository(saved, tmp_path):
             )
             for name in ("team/calm", "hf://team/calm/calm.safetensors", "team/gone")
         ]
-        server.shutdown()
     for result in results[:2]:
         assert result.returncode == 0, result.stderr
         assert json.loads(result.stdout) == fitted()[1].header().model_dump(mode="json")
