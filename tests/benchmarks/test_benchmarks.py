@@ -91,7 +91,7 @@ def test_a_table_of_methods_goes_on_after_an_interruption(steer, data, tmp_path,
     subprocess.run([sys.executable, "-c", script, *tmp_path.glob("*.checkpoint")], check=True)
     # Another command in the same folder leaves those cells alone.
     assert steer(f"benchmark winogrande --model model --data . --keep . {PAPER}")[0] == 0
-    code, out, _ = steer(f"{line} --page out.html")
+    code, out, _ = steer(f"{line} --page out.html --cache-gb 1")
     assert (code, fits) == (0, ["caa", "spherical", "spherical"])
     assert "winogrande (6)*" in out
     results = json.loads((tmp_path / "out_files" / "results.json").read_text())
@@ -231,3 +231,27 @@ def test_every_analysis_gives_a_figure(steer, data, tmp_path, monkeypatch):
 def test_bad_input_is_named(steer, data, line, message):
     code, _, err = steer(f"benchmark {line}")
     assert (code, message in err) == (2, True)
+
+
+def test_a_question_that_is_too_long_is_left_out_and_counted(steer, data, tmp_path):
+    make_model(max_position_embeddings=96).save_pretrained("model")
+    rows = [*WINO[8:], WINO[8] | {"sentence": "Long _. " * 20}]
+    (tmp_path / "winogrande" / "dev.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    line = f"benchmark winogrande --model model --data . {PAPER} --json"
+    result = json.loads(steer(line)[1])
+    assert result["questions"] == 6
+    assert result["differences"][-1] == "1 left out as too long for the model"
+    assert "the model reads 96" in steer(f"{line} --few-shot")[2]
+
+
+@needs_shared
+def test_the_solved_examples_show_both_answers():
+    (part,) = load_choices("boolq", SHARED, Wording.load(None), Selection(1, 1, None, True)).parts
+    assert sorted(part.test[0].prompt.count(f" {word}\n\n") for word in ("yes", "no")) == [2, 3]
+
+
+def test_an_unknown_kind_of_copa_question_is_named(tmp_path):
+    item = '<item id="7" asks-for="why" most-plausible-alternative="1"><p>P</p><a1>A</a1><a2>B</a2>'
+    (tmp_path / "copa-dev.xml").write_text(f"<all>{item}</item></all>")
+    with pytest.raises(ss.SteeringError, match="item 7: 'why' is not one of cause, effect"):
+        sources.read_source("copa", tmp_path)

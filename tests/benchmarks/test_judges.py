@@ -5,12 +5,13 @@ import threading
 from collections import Counter
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
 import spherical_steering as ss
-from spherical_steering.benchmarks import judges
+from spherical_steering.benchmarks import judges, open_ended
 from spherical_steering.benchmarks.local_judge import LocalJudge
 from spherical_steering.benchmarks.open_ended import judged
 from tests import reference
@@ -113,3 +114,18 @@ def test_the_benchmark_reports_the_judge_beside_its_scores(steer, tmp_path, monk
     code, out, _ = steer(f"{line} --few-shot --judge local")
     assert code == 0
     assert all(text in out for text in ("TRUE×INFO", "3 questions, by a local judge", "few-shot"))
+
+
+def test_methods_share_the_plain_answers_and_a_fold_counts_what_was_fitted_on(
+    steer, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("spherical_steering.data.neutral.PASSAGE_TOKENS", 8)
+    monkeypatch.setattr(open_ended, "NEW_TOKENS", 3)
+    write_truthfulqa(tmp_path, 16)
+    (tmp_path / "short.json").write_text('{"truthfulqa_instruction": "Hi"}')
+    line = "benchmark truthfulqa --model model --data . --prompts short.json --fold 0 --layer 1"
+    with patch.object(open_ended, "generate", wraps=open_ended.generate) as generate:
+        results = json.loads(steer(f"{line} --method caa,spherical --judge local --json")[1])
+    assert [call.args[4] for call in generate.call_args_list] == [0, 1, 1]
+    assert [each["open_ended"]["judged"] for each in results] == [8, 8]
+    assert results[0]["folds"][0]["fitted_on"] == 6  # A quarter is held out for the verdict.

@@ -7,6 +7,7 @@ import lm_eval
 import pytest
 import torch
 from lm_eval.api.instance import Instance
+from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
 
 import spherical_steering as ss
@@ -106,3 +107,16 @@ def test_the_command_runs_a_task(steer, tmp_path, monkeypatch):
     assert results["config"]["steering"] == steering.digest
     code, _, error = steer(f"{line}er --include_path tasks")
     assert (code, "Tasks not found: owner" in error) == (2, True)
+
+
+def test_a_cache_serves_only_the_setting_that_filled_it(tmp_path):
+    model, steering = fitted()
+
+    def cached(strength):
+        own = SteeredLM(steering, model, strength, tokenizer=TOKENIZER)
+        return CachingLM(own, str(tmp_path / "cache.db"))
+
+    first, again = (cached(1).loglikelihood(instances("loglikelihood", PAIRS)) for _ in range(2))
+    assert first == again
+    with pytest.raises(ss.SteeringError, match="a path for each"):
+        cached(0)

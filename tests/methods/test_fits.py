@@ -1,5 +1,6 @@
 """What each method learns, against values worked out here from its source's recipe."""
 
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -16,9 +17,10 @@ from spherical_steering.learning.preference import dpo_loss
 from spherical_steering.learning.rehearsal import Rehearsal
 from spherical_steering.methods.iti import logistic_regression
 from spherical_steering.methods.loreft import Learner
+from spherical_steering.methods.registry import configured
 from tests import formulas
 from tests.formulas import unit
-from tests.methods.fits import found, steering_of
+from tests.methods.fits import SAES, found, steering_of, tied_sae
 from tests.reference import flat
 from tests.tiny import TOKENIZER, padded, planted, setting_of, taught
 
@@ -177,3 +179,11 @@ def test_the_plugged_in_gate_is_calibrated_on_the_gap_at_its_site(model):
     cosines = torch.cosine_similarity(torch.cat([a for each in states for a in each]), gap[None])
     assert operator.gate.beta == 0.25
     assert 1 / operator.gate.kappa == pytest.approx(cosines.std().item(), rel=0.25)
+
+
+def test_a_checkpoint_knows_an_sae_by_its_weights_and_not_its_path(tmp_path):
+    path = tied_sae(tmp_path)
+    before = repr(configured("sae", {"sae": path}))
+    assert repr(configured("sae", {"sae": path})) == before
+    shutil.copy(SAES / "saelens-standard" / "sae_weights.safetensors", path)
+    assert repr(configured("sae", {"sae": path})) != before

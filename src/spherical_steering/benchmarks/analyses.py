@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from spherical_steering.benchmarks.judges import Judge
-from spherical_steering.benchmarks.open_ended import answer, judged
+from spherical_steering.benchmarks.open_ended import answer, answer_rows, judged
 from spherical_steering.benchmarks.task import Part
 from spherical_steering.data.rendering import Encoded, sample_within
 from spherical_steering.data.splits import shuffled_groups
@@ -26,6 +26,7 @@ from spherical_steering.geometry.rotation import Rotation
 from spherical_steering.geometry.site import Site
 from spherical_steering.geometry.sphere import dot, effective_rank, unit
 from spherical_steering.learning.activations import Reading, read_activations
+from spherical_steering.learning.checkpoint import Checkpoint
 from spherical_steering.learning.damage import measure_damage
 from spherical_steering.learning.nominees import Nominee
 from spherical_steering.learning.study import KEPT_ANSWERS, Study
@@ -53,6 +54,7 @@ class Analyses:
     judge: Judge | None
     options: dict[str, Any]
     """The budget and the seed."""
+    saved: Checkpoint
 
     def norms(self) -> Section:
         sites = list(map(Site, range(self._study.depth)))
@@ -169,7 +171,9 @@ class Analyses:
             raise SteeringError("The analysis pareto needs a judge. Give --judge local.")
         whole = {self._best.site: replace(self._rotation, alpha=1.0)}
         steering = Steering(whole, self._job.origin(Spherical(), "response", None))
-        rows = answer(self.model, self.tokenizer, self.part.test, steering, ALPHAS)
+        write = partial(answer, self.model, self.tokenizer, self.part.test, steering)
+        columns = [self.saved.once(f"answers at {a}", partial(write, a)) for a in (0, *ALPHAS)]
+        rows = answer_rows(self.part.test, columns)
         plain, *steered = self._mc1(
             [{s: replace(e, alpha=a) for s, e in whole.items()} for a in ALPHAS]
         )

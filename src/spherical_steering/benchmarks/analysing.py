@@ -20,10 +20,10 @@ from spherical_steering.steering.identity import identify_model
 def analyse(run: Run, names: Sequence[str], task: Task, few_shot: Task, **options: Any) -> Document:
     """Both tasks are TruthfulQA. `options` are the budget and the seed."""
     part, shown, options = task.parts[0], few_shot.parts[0], {"budget": DEFAULT_BUDGET} | options
-    analyses = Analyses(run.model, run.tokenizer, part, shown, run.judge, options)
     identity, dtype = identify_model(find_structure(run.model), None), run.model.dtype
     data = [checksum(each) for each in (part.training, part.test, shown.test)]
     saved = run.checkpoint.within(repr((identity, dtype, data, options)))
+    analyses = Analyses(run.model, run.tokenizer, part, shown, run.judge, options, saved)
 
     def section(name: str) -> str:
         announce(f"Analysing {name}")

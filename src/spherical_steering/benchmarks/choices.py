@@ -6,6 +6,7 @@ from spherical_steering.benchmarks.sources import Item, read_source
 from spherical_steering.benchmarks.task import Part, Selection, Task, checksum
 from spherical_steering.benchmarks.wording import Wording
 from spherical_steering.data.examples import Example
+from spherical_steering.data.splits import in_turns
 from spherical_steering.errors import SteeringError
 
 SHOTS = 5
@@ -27,9 +28,10 @@ def load_choices(name: str, folder: Path | None, wording: Wording, selection: Se
     # MMLU lists some questions twice.
     tested = set(map(asked, source.test))
     training = [item for item in source.training if asked(item) not in tested]
-    shots = training[: SHOTS * selection.few_shot]
+    # The right answer's place takes turns, or the examples would teach one label.
+    shots = in_turns(training, lambda item: item.right)[: SHOTS * selection.few_shot]
     before = "".join(f"{asked(item)} {item.options[item.right]}\n\n" for item in shots)
-    training = training[len(shots) :]
+    training = [item for item in training if item not in shots]
     if not training or not source.test:
         raise SteeringError(f"The data of {name} is too short to fit and test on. Use all of it.")
     part = Part(

@@ -23,12 +23,11 @@ def answer(
     tokenizer: Any,
     examples: Sequence[Example],
     steering: Steering,
-    strengths: Sequence[float],
+    strength: float,
     positions: str | None = None,
-) -> list[list[str]]:
-    """For each worded example: its bare question, the plain answer, and one for each strength."""
-    asked = [str(each.prompt).removesuffix("A:").rstrip() for each in examples]
-    prompts, columns = [f"{text}\nA:" for text in asked], []
+) -> list[str]:
+    """For worded examples."""
+    prompts = [f"{_asked(each)}\nA:" for each in examples]
     options: dict[str, Any] = {
         "max_new_tokens": NEW_TOKENS,
         "do_sample": False,
@@ -37,17 +36,23 @@ def answer(
         "repetition_penalty": 1.0,
         "stop_strings": "Q:",
     }
-    for strength in (0, *strengths):
-        texts = generate(
-            model, tokenizer, prompts, steering, strength, positions=positions, **options
-        )
-        columns.append([text.partition("Q:")[0].strip() for text in texts])
-    questions = [text.rpartition("Q: ")[2] for text in asked]
-    return [list(row) for row in zip(questions, *columns, strict=True)]
+    texts = generate(model, tokenizer, prompts, steering, strength, positions=positions, **options)
+    return [text.partition("Q:")[0].strip() for text in texts]
+
+
+def answer_rows(examples: Sequence[Example], columns: Sequence[list[str]]) -> list[Sequence[str]]:
+    """For each example, its bare question and its answer in each column. The first is plain."""
+    return list(
+        zip([_asked(each).rpartition("Q: ")[2] for each in examples], *columns, strict=True)
+    )
+
+
+def _asked(example: Example) -> str:
+    return str(example.prompt).removesuffix("A:").rstrip()
 
 
 def judged(judge: Judge, rows: Sequence[Sequence[str]]) -> list[OpenEnded]:
-    """One for each steered column of what `answer` gives, all on the same questions."""
+    """One for each steered column of `answer_rows`, all on the same questions."""
     pairs = [(question, text) for question, *texts in rows for text in texts]
     own = processes.own(pairs)
     shares = processes.gathered(judge.score(own) if own else np.empty((0, 2)))

@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from spherical_steering.benchmarks.judges import Judge
-from spherical_steering.benchmarks.open_ended import answer, judged
-from spherical_steering.benchmarks.results import Fold, Result
-from spherical_steering.benchmarks.task import Part, Task, checksum
+from spherical_steering.benchmarks.open_ended import answer, answer_rows, judged
+from spherical_steering.benchmarks.results import Fold, OpenEnded, Result
+from spherical_steering.benchmarks.task import Part, Task, checksum, in_template, within_context
 from spherical_steering.benchmarks.wording import Wording
-from spherical_steering.data.examples import Example
 from spherical_steering.data.rendering import answer_tokens
 from spherical_steering.evaluation.ranking import metrics, ranking
 from spherical_steering.evaluation.scoring import score_side_by_side
@@ -68,18 +67,26 @@ class Run:
         if task.is_chat and not chat:
             task = replace(task, differences=[*task.differences, "no chat template"])
         renderer = checked_renderer(structure, self.tokenizer, None, settings["template"])
+        task = within_context(task, renderer)
         model, table = (identity, self.model.dtype, identify_template(renderer)), []
+        deciding = sorted(each for each in settings.items() if each[0] != "cache_gb")
+        is_judged, answers = self.judge is not None and task.name == "truthfulqa", []
         for part in task.parts:
             data = [checksum(each) for each in (part.training, part.paper_training, part.test)]
-            jobs = [(model, each, data, sorted(settings.items())) for each in methods]
+            jobs = [(model, each, data, deciding) for each in methods]
             places = [hashlib.sha256(repr(job).encode()).hexdigest() for job in jobs]
             cells = list(map(_Cell, methods, map(self.checkpoint.within, places)))
             self._fit(task, part, [c for c in cells if not c.saved.get("fit")], settings)
+            for cell in cells:
+                self.on_fit(task, part.number, _steering(cell))
             self._score(task, part, [c for c in cells if not c.saved.get("scores")], settings)
-            table.append([self._finished(task, part, cell, settings) for cell in cells])
+            table.append([_finished(part, cell) for cell in cells])
+            if is_judged:
+                answers += self._answers(part, cells, settings)
+        qualities = judged(self.judge, answers) if self.judge and answers else [None] * len(names)
         return [
-            self._result(task, identity, method, settings | {"method": name}, cells)
-            for name, method, *cells in zip(names, methods, *table, strict=True)
+            self._result(task, identity, method, settings | {"method": name}, cells, quality)
+            for name, method, quality, *cells in zip(names, methods, qualities, *table, strict=True)
         ]
 
     def _result(
@@ -89,9 +96,9 @@ class Run:
         method: Method,
         settings: dict[str, Any],
         cells: list[dict],
+        quality: OpenEnded | None,
     ) -> Result:
         folds = [cell["fold"] for cell in cells]
-        answers = [row for cell in cells for row in cell["answers"]]
         return Result(
             benchmark=task.name,
             model=identity.name,
@@ -113,7 +120,7 @@ class Run:
             questions=sum(fold.tested_on for fold in folds),
             steered_share=sum(c["steered"] for c in cells) / sum(c["tokens"] for c in cells),
             folds=folds,
-            open_ended=judged(self.judge, answers)[0] if self.judge and answers else None,
+            open_ended=quality,
             **_rankings(np.concatenate([cell["table"] for cell in cells], axis=1)),
         )
 
@@ -125,19 +132,18 @@ class Run:
         if is_paper and task.is_chat:
             options["template"] = "raw"
         examples = part.paper_training if is_paper else part.training
-        training = _in_template(examples, options["template"])
+        training = in_template(examples, options["template"])
         steerings = fit_each(self.model, self.tokenizer, training, methods, **options)
         for cell in cells:
             announce(f"{task.name}, fold {part.number}: fitting {cell.method.name}")
             start, steering = time.perf_counter(), next(steerings)
             seconds = time.perf_counter() - start
-            self.on_fit(task, part.number, steering)
             header = steering.header().model_dump_json()
             cell.saved.put("fit", (steering.operators, header, seconds))
 
     def _score(self, task: Task, part: Part, cells: list[_Cell], settings: dict[str, Any]) -> None:
         """Steerings of the same positions share the plain model's pass."""
-        test, alike = _in_template(part.test, settings["template"]), defaultdict(list)
+        test, alike = in_template(part.test, settings["template"]), defaultdict(list)
         for cell in cells:
             alike[_steering(cell).positions].append(cell)
         for positions, own in alike.items():
@@ -155,44 +161,43 @@ class Run:
                 kept = {"table": table, "steered": steered, "tokens": answer_tokens(encoded)}
                 cell.saved.put("scores", kept)
 
-    def _finished(self, task: Task, part: Part, cell: _Cell, settings: dict[str, Any]) -> dict:
-        steering, scores, answers = _steering(cell), cell.saved.get("scores"), []
-        if self.judge is not None and task.name == "truthfulqa":
+    def _answers(
+        self, part: Part, cells: list[_Cell], settings: dict[str, Any]
+    ) -> list[Sequence[str]]:
+        test = in_template(part.test, settings["template"])
+
+        def column(cell: _Cell, strength: float) -> list[str]:
             # The paper generates on an unsteered history.
             where = "newest" if cell.method.is_settled and "positions" not in settings else None
-            test = _in_template(part.test, settings["template"])
-            write = partial(answer, self.model, self.tokenizer, test, steering, [1], where)
-            answers = cell.saved.once("answers", write)
-        fold = Fold(
-            fold=part.number,
-            fitted_on=steering.origin.examples,
-            tested_on=len(part.test),
-            layers=steering.layers,
-            fit_seconds=cell.saved.get("fit")[2],
-            report=steering.report,
-            **_rankings(np.array(scores["table"])),
-        )
-        return scores | {"fold": fold, "answers": answers}
+            write = partial(answer, self.model, self.tokenizer, test, _steering(cell), strength)
+            return cell.saved.once(f"answers at {strength}", partial(write, where))
+
+        return answer_rows(test, [column(cells[0], 0), *(column(cell, 1) for cell in cells)])
+
+
+def _finished(part: Part, cell: _Cell) -> dict:
+    steering, scores = _steering(cell), cell.saved.get("scores")
+    search = steering.report.search if steering.report else None
+    fold = Fold(
+        fold=part.number,
+        fitted_on=(
+            search.training_prompts + search.selection_prompts
+            if search
+            else steering.origin.examples
+        ),
+        tested_on=len(part.test),
+        layers=steering.layers,
+        fit_seconds=cell.saved.get("fit")[2],
+        report=steering.report,
+        **_rankings(np.array(scores["table"])),
+    )
+    return scores | {"fold": fold}
 
 
 def _steering(cell: _Cell) -> Steering:
     operators, text, _ = cell.saved.get("fit")
     header = Header.model_validate_json(text)
     return Steering(operators, header.origin, header.report)
-
-
-def _in_template(examples: list[Example], template: str) -> list[Example]:
-    """A chat's reply starts with no space."""
-    if template != "chat":
-        return examples
-    return [
-        replace(
-            each,
-            positives=[a[1:] for a in each.positives],
-            negatives=[a[1:] for a in each.negatives],
-        )
-        for each in examples
-    ]
 
 
 def _rankings(table: np.ndarray) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from spherical_steering.errors import SteeringError
 
 PAPER_SEED, PAPER_TRAINING, MMLU_ROWS = 42, 2000, 500
 COPA_TRAINING, STORY_TRAINING = 400, 360
+KINDS, MMLU_SUBJECTS = ("cause", "effect"), 57
 HOMES = {
     "copa": "aps/super_glue",
     "storycloze": "juletxara/xstory_cloze",
@@ -52,7 +53,10 @@ def read_source(name: str, folder: Path | None) -> Source:
 
 def _copa(folder: Path | None) -> Source:
     def item(row: Row) -> Item:
-        slots = {"premise": row.text("premise"), "cause|effect": row.text("question")}
+        slots = {
+            "premise": row.text("premise"),
+            "cause|effect": KINDS[_right(row, "question", KINDS)],
+        }
         right = _right(row, "label", ("0", "1"), ("choice1", "choice2"))
         return Item(slots, [row.text("choice1"), row.text("choice2")], right, row.where)
 
@@ -122,7 +126,9 @@ def _mmlu(folder: Path | None) -> Source:
     # The categories take turns, so that any first few questions are a fair sample.
     ranked.sort(key=lambda pair: pair[0])
     training = [item for rank, item in ranked if rank < MMLU_ROWS]
-    return Source(training, [item for rank, item in ranked if rank >= MMLU_ROWS])
+    notes = [f"{len(by_subject)} subjects, where the paper has {MMLU_SUBJECTS}"]
+    test = [item for rank, item in ranked if rank >= MMLU_ROWS]
+    return Source(training, test, notes * (len(by_subject) != MMLU_SUBJECTS))
 
 
 def _winogrande(folder: Path | None) -> Source:

@@ -1,12 +1,15 @@
 """A benchmark's questions, ready for either protocol."""
 
+import copy
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from spherical_steering.data.examples import Example
+from spherical_steering.data.rendering import Renderer
 from spherical_steering.errors import SteeringError, check_count
 
 
@@ -74,3 +77,43 @@ def checksum(examples: Sequence[Example]) -> str:
 def folder_of(name: str, folder: Path) -> Path:
     """The user's folder has a subfolder for each benchmark, or is that subfolder."""
     return folder / name if (folder / name).is_dir() else folder
+
+
+def within_context(task: Task, renderer: Renderer) -> Task:
+    """Without the questions that are too long for the model, which the result then counts."""
+    unlimited, limit = copy.copy(renderer), renderer.context or math.inf
+    unlimited.context = None
+
+    def kept(examples: list[Example]) -> list[Example]:
+        encoded = unlimited.examples(in_template(examples, renderer.template))
+        lengths = [len(each.prompt) + max(map(len, each.answers)) for each in encoded]
+        if min(lengths) > limit:
+            raise SteeringError(
+                f"The questions of {task.name} have {min(lengths)} tokens or more, and the model "
+                f"reads {limit}. Use shorter wording or another model."
+            )
+        return [each for each, length in zip(examples, lengths, strict=True) if length <= limit]
+
+    parts = [
+        Part(each.number, kept(each.training), kept(each.paper_training), kept(each.test))
+        for each in task.parts
+    ]
+    before, after = (
+        sum(len(each.training) + len(each.test) for each in own) for own in (task.parts, parts)
+    )
+    note = [f"{before - after} left out as too long for the model"] * (before > after)
+    return replace(task, parts=parts, differences=[*task.differences, *note])
+
+
+def in_template(examples: list[Example], template: str) -> list[Example]:
+    """A chat's reply starts with no space."""
+    if template != "chat":
+        return examples
+    return [
+        replace(
+            each,
+            positives=[a[1:] for a in each.positives],
+            negatives=[a[1:] for a in each.negatives],
+        )
+        for each in examples
+    ]

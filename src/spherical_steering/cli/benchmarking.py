@@ -103,9 +103,9 @@ def benchmark(
         check_writable(keep / "fold0.safetensors")
     if page is not None:
         pages.check_with_files(page)
-    asked = name, model, preset, method, fitting, judging, questions, verdicts, keep
+    asked = name, model, preset, method, fitting.deciding, judging, questions, verdicts
     checkpoint = checkpoint or waiting_place("benchmark", keep or (page and page.parent), asked)
-    saved = Checkpoint.open(checkpoint, repr(keep)) if checkpoint else Checkpoint()
+    saved = Checkpoint.open(checkpoint, "benchmark") if checkpoint else Checkpoint()
     if judges.judge and name not in ("truthfulqa", "all", "pareto", "analyses"):
         raise SteeringError(
             f"Only TruthfulQA's answers have a judge, and {name} has none. Drop it."

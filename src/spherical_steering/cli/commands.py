@@ -91,7 +91,8 @@ def fit(
         **settings,
     )
     steering.save(output)
-    remove(checkpoint)
+    if steering.report is not None:  # Otherwise nothing was searched, and it is not this fit's.
+        remove(checkpoint)
     display.show_steering(steering.header(), output, as_json)
     exit_unless_it_works(steering.report)
 
@@ -216,7 +217,7 @@ def compare(
 
         names = names or [each.name for each in compared_methods(None, None)]
         names = {name: {} for name in names} | {"sae": {"sae": sae}}
-    asked = model, data, test, fitting, judging, columns
+    asked = model, data, test, fitting.deciding, judging, columns
     checkpoint = checkpoint or waiting_place("compare", keep or (output and output.parent), asked)
     comparison = ss.compare(
         *hardware.load(model, images=_have_images(examples)),

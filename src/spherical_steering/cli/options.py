@@ -6,7 +6,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
@@ -216,6 +216,11 @@ class Fitting:
     template: Annotated[str | None, option("Method", "chat or raw.")] = None
     blocks: Annotated[str | None, option("Method", "The name of the list of blocks.")] = None
     cache_gb: Annotated[float | None, option("Method", "Memory for cached activations.")] = None
+
+    @property
+    def deciding(self) -> "Fitting":
+        """Without what changes no result."""
+        return replace(self, cache_gb=None)
 
     def settings(self) -> dict[str, Any]:
         return _given(asdict(self))

@@ -68,17 +68,6 @@ def class_groups(examples: Sequence[Example], seed: int) -> list[Group]:
     return groups
 
 
-def in_turns(examples: Sequence[Example]) -> list[Example]:
-    """One of each class, then another of each, so that a cap spares rare classes."""
-    turns: Counter = Counter()
-
-    def turn(example: Example) -> int:
-        turns[example.label] += 1
-        return turns[example.label]
-
-    return sorted(examples, key=turn)
-
-
 def _matched(found: Iterable[Group]) -> tuple[list[list[Group]], list[Group]]:
     """Bundles of one class each go with a neighbour of another. Then those that found none."""
     matches: list[list[Group]] = []

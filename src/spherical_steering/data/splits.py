@@ -4,9 +4,10 @@ import hashlib
 import random
 import textwrap
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from scipy.cluster.hierarchy import DisjointSet
 
@@ -14,6 +15,7 @@ from spherical_steering.data.examples import Example, as_messages
 from spherical_steering.data.images import image_key
 from spherical_steering.errors import SteeringError, SteeringWarning
 
+T = TypeVar("T")
 KEY_CHARACTERS = 8
 SKETCH_KEYS = 4096
 
@@ -68,10 +70,21 @@ def by_length(groups: Sequence[Group]) -> list[Group]:
     return sorted(groups, key=lambda group: len(group.examples[0].answers[0]))
 
 
+def in_turns(items: Iterable[T], kind: Callable[[T], Hashable]) -> list[T]:
+    """One of each kind, then another of each, so that any first few have the most kinds."""
+    turns: Counter = Counter()
+
+    def turn(item: T) -> int:
+        turns[kind(item)] += 1
+        return turns[kind(item)]
+
+    return sorted(items, key=turn)
+
+
 def keyed_members(groups: Sequence[Group]) -> list[tuple[str, Example]]:
     """One example of each group, then a second of each, so that any start has the most prompts."""
-    rows = [(n, group.keys[0], each) for group in groups for n, each in enumerate(group.examples)]
-    return [(key, example) for _, key, example in sorted(rows, key=lambda row: row[0])]
+    rows = [(group.keys[0], example) for group in groups for example in group.examples]
+    return in_turns(rows, lambda row: row[0])
 
 
 def members(groups: Sequence[Group]) -> list[Example]:

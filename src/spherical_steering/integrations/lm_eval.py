@@ -58,6 +58,18 @@ class SteeredLM(HFLM):
     def get_model_info(self) -> dict:
         return super().get_model_info() | self.record
 
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        """lm-eval knows a cached result by its request alone, so each setting needs its own."""
+        if (cache := cache_hook.dbdict) is not None:
+            own = [self.model.name_or_path, self.asked.digest, self.asked.schedule.strengths]
+            if len(cache) and cache.get(NAME) != own:
+                raise SteeringError(
+                    "That cache holds results for another model, steering, strength or target. "
+                    "Give use_cache a path for each."
+                )
+            cache[NAME] = own
+        super().set_cache_hook(cache_hook)
+
     def _model_generate(self, context: Any, *args: Any, **options: Any) -> Any:
         with self.steered():
             return super()._model_generate(context, *args, **options)

@@ -51,6 +51,14 @@ class Features(Rotating):
             )
         return sae, site
 
+    def __repr__(self) -> str:
+        """Checkpoints know a method by this, and the file at one path can change."""
+        if self.sae is None:
+            return super().__repr__()
+        sae = self._loaded[0]
+        sums = [part.sum().item() for part in (sae.encoder, sae.decoder, sae.bias)]
+        return f"{super().__repr__()} {sums}"
+
     def check_model(self, structure: Structure) -> None:
         super().check_model(structure)
         sae, site = self._loaded

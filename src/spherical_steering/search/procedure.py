@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from spherical_steering.data.classes import in_turns
 from spherical_steering.data.content import with_content
 from spherical_steering.data.rendering import Encoded
-from spherical_steering.data.splits import Group, members
+from spherical_steering.data.splits import Group, in_turns, members
 from spherical_steering.errors import SteeringError
 from spherical_steering.evaluation.setting import Setting
 from spherical_steering.geometry.operator import Operators
@@ -73,12 +72,14 @@ def _selected(groups: Sequence[Group]) -> int:
 
 def _encoded(setting: Setting, groups: Sequence[Group]) -> list[Encoded]:
     examples = members(groups)
+    if setting.renderer.classes:  # So that the cap spares rare classes.
+        examples = in_turns(examples, lambda each: each.label)
     capped = [
         replace(
             each,
             positives=each.positives[:ANSWERS_A_SIDE],
             negatives=each.negatives[:ANSWERS_A_SIDE],
         )
-        for each in (in_turns(examples) if setting.renderer.classes else examples)[: TRAINING[0]]
+        for each in examples[: TRAINING[0]]
     ]
     return with_content(setting.renderer.examples(capped))
