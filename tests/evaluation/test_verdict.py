@@ -184,7 +184,7 @@ def gain(low, high, plain=0.0):
         ("text.moved", gain(-0.3, -0.1), "harmful", "less like them"),
         ("text.short.empty.share", gain(0.1, 0.5), "harmful", "short answers: empty"),
         ("text.short.empty.share", gain(-0.1, 0.5), "unproven", "may be worse"),
-        ("classes", {"joy": gain(-0.3, -0.1)}, "harmful", "target 'joy'"),
+        ("worsened_classes", ["joy"], "harmful", "target 'joy'"),
         ("classes", {"joy": gain(-0.1, 0.3)}, "works", "no gain was shown for 'joy'"),
         ("untested_classes", ["joy"], "works", "no gain was shown for 'joy'"),
         ("text.long.loops.share", gain(0.2, 1.0), "harmful", "long answers: loops"),
@@ -251,3 +251,9 @@ def test_damage_on_other_text_than_the_fits_says_so():
     prompts = [f"Name {n}?" for n in range(24)]
     report = ss.evaluate(model, TOKENIZER, planted(4, 1), steering, regression_prompts=prompts)
     assert "fitted to a budget on bundled neutral text" in report.notes[-1]
+
+
+def test_among_many_classes_with_no_effect_few_runs_have_one_that_seems_worse():
+    draws = np.random.default_rng(0).choice([1, -1, 0], (200, 28, 100), p=[0.2, 0.2, 0.6])
+    runs = [[change(np.zeros(100), own, among=28).high for own in run] for run in draws]
+    assert np.mean(np.min(runs, axis=1) < 0) < 0.05

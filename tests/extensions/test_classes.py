@@ -199,3 +199,16 @@ def test_a_class_may_have_several_labels_and_a_label_only_one_class(tmp_path):
     assert [each.label for each in examples] == ["joy"] * 3
     with pytest.raises(ss.SteeringError, match="'18' is in two classes"):
         ss.load_examples(path, classes={"a": [17, 18], "b": [18, 19]})
+
+
+def test_a_class_that_gets_worse_is_harmful_at_every_strength():
+    steering = fitted_classes()
+    # Anger's channel turns toward joy.
+    crossed = {
+        site: replace(each, target=each.target[[1, 1, 2]], gated=False)
+        for site, each in steering.operators.items()
+    }
+    steering = replace(steering, operators=crossed)
+    report = ss.evaluate(model_of_classes(), TOKENIZER, labelled(100, seed=1), steering, budget=99)
+    assert (report.worsened_classes, report.verdict) == (["anger"], "harmful")
+    assert report.sound_strengths == (0, 0)

@@ -79,8 +79,7 @@ def evaluate(
         renderer.examples(each)
         if name is not None and has_classes(each):
             sets[index] = against_the_rest(each, name)
-    if isinstance(instruction, str):
-        options["instruction"] = instruction.replace("{target}", together.targets[0] or "")
+    options["instruction"] = together.addressed(instruction)
     setting = Setting.checked(structure, renderer, together.schedule.positions, **options)
     grouped = [shuffled_groups(each, setting.seed) for each in sets]
     row = together.schedule.strengths[0]
@@ -169,6 +168,10 @@ def _judged(
     seen = max(seen_share(groups, each.origin.prompts) for each in steerings)
     basis: Basis = "seen" if seen > SEEN_SHARE else "held-out"
     report = draw_verdict(gather_findings(setting, trials, basis, applied))
+    return with_budget_notes(report, steerings)
+
+
+def with_budget_notes(report: Report, steerings: Sequence[Steering]) -> Report:
     sources = {each.report.damage.source for each in steerings if each.report}
     notes = [
         f"It was fitted to a budget on {source}, and this damage is on {report.damage.source}. "

@@ -29,7 +29,6 @@ from spherical_steering.steering.report import (
     Damage,
     Findings,
     Strength,
-    Text,
 )
 
 # Full strength, and more of it or, where that is over the budget, less.
@@ -79,17 +78,37 @@ def gather_findings(
     def compared(before: str | float, after: str | float) -> Change:
         return change(tally.sample_pairs(before), tally.sample_pairs(after), groups[tally.sampled])
 
+    def by_class(among: int) -> dict[str, Change]:
+        return {
+            name: change(plain[PAIRS][own], steered[PAIRS][own], groups[own], among=among)
+            for name in setting.renderer.classes
+            if (own := np.array(tally.labels) == name).any()
+        }
+
+    together = by_class(len(setting.renderer.classes))
+    worsened = [name for name, own in together.items() if own.high < 0]
+
+    def at(share: float) -> Strength:
+        pairs, text, kl = compared("plain", share), texts[share], harms[share].kl
+        faultless = not any(is_proven(*each) for each in [*text.short.items(), *text.long.items()])
+        backwards = min(pairs.high, text.moved.high) < 0 or (share >= 1 and worsened)
+        return Strength(
+            strength=applied * share,
+            kl=kl,
+            pairs=pairs,
+            moved=text.moved,
+            faultless=faultless,
+            sound=faultless and not backwards and kl <= FAR_OVER_BUDGET * setting.budget,
+        )
+
     return Findings(
         basis=basis,
         prompts=len(set(tally.groups)),
         strength=applied,
         summed=ranking(plain[:, 0], steered[:, 0], groups),
         normalised=ranking(plain[:, 1], steered[:, 1], groups),
-        classes={
-            name: change(plain[PAIRS][own], steered[PAIRS][own], groups[own])
-            for name in setting.renderer.classes
-            if (own := np.array(tally.labels) == name).any()
-        },
+        classes=by_class(1),
+        worsened_classes=worsened,
         untested_classes=[name for name in setting.renderer.classes if name not in tally.labels],
         steered_share=tally.steered_tokens / tally.tokens,
         damage=Damage(source=setting.neutral.source, budget=setting.budget, **vars(harms[1.0])),
@@ -99,23 +118,7 @@ def gather_findings(
             if sum(map(len, tally.tables[name])) == sum(tally.sampled)
         },
         text=texts[1.0],
-        strengths=[
-            _strength(applied * share, harms[share], compared("plain", share), text, setting.budget)
-            for share, text in texts.items()
-        ],
-    )
-
-
-def _strength(strength: float, harm: Harm, pairs: Change, text: Text, budget: float) -> Strength:
-    faultless = not any(is_proven(*each) for each in [*text.short.items(), *text.long.items()])
-    backwards = min(pairs.high, text.moved.high) < 0
-    return Strength(
-        strength=strength,
-        kl=harm.kl,
-        pairs=pairs,
-        moved=text.moved,
-        faultless=faultless,
-        sound=faultless and not backwards and harm.kl <= FAR_OVER_BUDGET * budget,
+        strengths=list(map(at, strengths)),
     )
 
 

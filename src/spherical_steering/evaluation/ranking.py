@@ -33,12 +33,17 @@ def ranking(plain: NDArray, steered: NDArray, groups: ArrayLike | None = None) -
 
 
 def change(
-    plain: ArrayLike, steered: ArrayLike, groups: ArrayLike | None = None, scale: float = 1.0
+    plain: ArrayLike,
+    steered: ArrayLike,
+    groups: ArrayLike | None = None,
+    scale: float = 1.0,
+    among: int = 1,
 ) -> Change:
     """A paired t interval in which examples of one group count as one observation.
 
     Half an observation at each end of the `scale` is added to the spread. Without it, a few
-    prompts that all happen to agree would give an interval of no width.
+    prompts that all happen to agree would give an interval of no width. It is widened so that
+    it and others, `among` in all, hold together (Bonferroni).
     """
     before, after = np.asarray(plain, float), np.asarray(steered, float)
     differences = after - before
@@ -47,7 +52,8 @@ def change(
     residuals = np.bincount(labels, differences - gain) * (labels.max() + 1) / len(before)
     count = len(residuals)
     freedom = max(count - 1, 1)
-    margin = stdtrit(freedom, 0.975) * np.sqrt((residuals @ residuals + scale**2) / freedom / count)
+    quantile = stdtrit(freedom, 1 - 0.025 / among)
+    margin = quantile * np.sqrt((residuals @ residuals + scale**2) / freedom / count)
     return Change(
         plain=before.mean(),
         steered=after.mean(),

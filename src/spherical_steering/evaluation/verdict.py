@@ -73,7 +73,7 @@ def _objections(findings: Findings) -> Iterator[Objection]:
         what = "Wanted answers rank lower" if gain.high < 0 else "The text is less like them"
         reason = f"It moves the model away from the positives. {what} than without it."
         yield "harmful", reason, "Check that the sides are not swapped, and fit on data like this."
-    if worse := [name for name, own in findings.classes.items() if own.high < 0]:
+    if worse := findings.worsened_classes:
         reason = (
             f"With the target {listing(worse)}, texts of that class rank lower than without it."
         )

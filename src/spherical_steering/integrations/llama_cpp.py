@@ -12,7 +12,7 @@ from spherical_steering.data.classes import against_the_rest, has_classes
 from spherical_steering.data.examples import Example, Prompt, check_examples
 from spherical_steering.data.splits import members, shuffled_groups
 from spherical_steering.errors import SteeringError
-from spherical_steering.evaluation.evaluating import budget_of, evaluate
+from spherical_steering.evaluation.evaluating import budget_of, evaluate, with_budget_notes
 from spherical_steering.evaluation.generation import listed_prompts
 from spherical_steering.evaluation.setting import Setting
 from spherical_steering.files import as_path, check_writable, write_atomically
@@ -118,7 +118,7 @@ def export_gguf(
     options: dict[str, Any] = {
         "budget": budget_of(steering) if budget is None else budget,
         "regression_prompts": spared,
-        "instruction": instruction,
+        "instruction": asked.addressed(instruction),
         "seed": seed,
     }
     if not exact:
@@ -131,7 +131,7 @@ def export_gguf(
         )
     if listed:
         added = _as_steering(steering, vectors)
-        report = evaluate(model, tokenizer, listed, added, **options)
+        report = with_budget_notes(evaluate(model, tokenizer, listed, added, **options), [steering])
     result = Export(exact=exact, layers=sorted(vectors), approximation=approximation, report=report)
     notes = {"label": result.label, "method": steering.method}
     write_atomically(path, control_vector_bytes(vectors, steering.origin.model.architecture, notes))

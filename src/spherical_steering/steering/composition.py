@@ -53,6 +53,11 @@ class Composition:
             for each, part in zip(self.steerings, self.channels, strict=True)
         ]
 
+    def addressed(self, instruction: Any) -> Any:
+        """With the first steering's class in place of {target}."""
+        is_text = isinstance(instruction, str)
+        return instruction.replace("{target}", self.targets[0] or "") if is_text else instruction
+
     def fixed(self, only: int | None = None) -> Operators:
         """Operators that hold their strengths themselves: those of every steering, or of one."""
         if len(self.schedule.strengths) > 1:

@@ -122,6 +122,8 @@ class Findings(Record):
     """The same by each answer's mean log-probability, which does not favour short answers."""
     classes: dict[str, Change] = Field(default_factory=dict)
     """Pairs won by each class's texts when it is the target."""
+    worsened_classes: list[str] = Field(default_factory=list)
+    """By intervals that allow for the number of classes."""
     untested_classes: list[str] = Field(default_factory=list)
     steered_share: float
     damage: Damage
