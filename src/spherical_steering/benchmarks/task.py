@@ -99,7 +99,8 @@ def within_context(task: Task, renderer: Renderer) -> Task:
         for each in task.parts
     ]
     before, after = (
-        sum(len(each.training) + len(each.test) for each in own) for own in (task.parts, parts)
+        len({e.prompt for part in own for e in (*part.training, *part.test)})
+        for own in (task.parts, parts)
     )
     note = [f"{before - after} left out as too long for the model"] * (before > after)
     return replace(task, parts=parts, differences=[*task.differences, *note])
