@@ -147,6 +147,7 @@ def test_a_file_with_any_bytes_changed_is_refused_or_differs_only_there(tmp_path
         assert changes
         return
     assert len(loaded.operators) == len(steering.operators)
+    assert loaded.digest == steering.digest or changes
     weights = [
         torch.cat([each.target for each in own.operators.values()]).view(torch.uint8)
         for own in (loaded, steering)

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from inspect import signature
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,13 +23,11 @@ from spherical_steering.methods.method import Method
 from spherical_steering.methods.registry import configured
 from spherical_steering.models.runner import Runner
 from spherical_steering.progress import announce
-from spherical_steering.search.fitting import fit, fit_each
+from spherical_steering.search.fitting import FIT_OPTIONS, fit_each
 from spherical_steering.steering.applying import checked_renderer, checked_structure
 from spherical_steering.steering.header import Header, ModelIdentity
 from spherical_steering.steering.identity import identify_model, identify_template
 from spherical_steering.steering.steering import Steering
-
-FIT_OPTIONS = signature(fit).parameters.keys() - {"settings"}
 
 
 def method_of(settings: dict[str, Any]) -> Method:
@@ -70,7 +67,7 @@ class Run:
         task = within_context(task, renderer)
         model, table = (identity, self.model.dtype, identify_template(renderer)), []
         deciding = sorted(each for each in settings.items() if each[0] != "cache_gb")
-        is_judged, answers = self.judge is not None and task.name == "truthfulqa", []
+        judge, answers = self.judge if task.name == "truthfulqa" else None, []
         for part in task.parts:
             data = [checksum(each) for each in (part.training, part.paper_training, part.test)]
             jobs = [(model, each, data, deciding) for each in methods]
@@ -81,9 +78,9 @@ class Run:
                 self.on_fit(task, part.number, _steering(cell))
             self._score(task, part, [c for c in cells if not c.saved.get("scores")], settings)
             table.append([_finished(part, cell) for cell in cells])
-            if is_judged:
+            if judge:
                 answers += self._answers(part, cells, settings)
-        qualities = judged(self.judge, answers) if self.judge and answers else [None] * len(names)
+        qualities = judged(judge, answers) if judge else [None] * len(names)
         return [
             self._result(task, identity, method, settings | {"method": name}, cells, quality)
             for name, method, quality, *cells in zip(names, methods, qualities, *table, strict=True)

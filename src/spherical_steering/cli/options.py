@@ -247,9 +247,9 @@ class Judging:
 
 
 def _fit_options() -> set[str]:
-    from spherical_steering.search.fitting import fit
+    from spherical_steering.search.fitting import FIT_OPTIONS
 
-    return {*inspect.signature(fit).parameters, *(field.name for field in fields(Fitting))}
+    return FIT_OPTIONS | {field.name for field in fields(Fitting)}
 
 
 def _given(settings: dict[str, Any]) -> dict[str, Any]:

@@ -65,17 +65,24 @@ def label_classes(labels: Sequence[str], classes: Any, name: str) -> list[str | 
     """
     own = {label: _classes(label) for label in set(labels)}
     found = sorted(set().union(*own.values()), key=lambda label: (len(label), label))
-    if not isinstance(classes, Mapping):
-        classes = {label: label for label in _named(classes, "class", found, name) or found}
+    if isinstance(classes, Mapping):
+        owners = _owners(classes, found, name)
+    else:
+        owners = {label: label for label in _named(classes, "class", found, name) or found}
+    keys = {label: {owners[e] for e in parts if e in owners} for label, parts in own.items()}
+    return [min(keys[label]) if len(keys[label]) == 1 else None for label in labels]
+
+
+def _owners(classes: Mapping, found: list[str], name: str) -> dict[str, str]:
     owners: dict[str, str] = {}
     for key, members in classes.items():
+        owner = _class(str(key))
         for label in _named(members, "class", found, name):
-            if owners.setdefault(label, _class(str(key))) != _class(str(key)):
+            if owners.setdefault(label, owner) != owner:
                 raise SteeringError(
                     f"{name}: the label {label!r} is in two classes. Put it in one."
                 )
-    keys = {label: {owners[e] for e in parts if e in owners} for label, parts in own.items()}
-    return [min(keys[label]) if len(keys[label]) == 1 else None for label in labels]
+    return owners
 
 
 def _is_label(value: Any) -> bool:

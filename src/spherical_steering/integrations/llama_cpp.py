@@ -114,10 +114,10 @@ def export_gguf(
     if listed and steering.needs_target and has_classes(listed):
         listed = against_the_rest(listed, str(asked.targets[0]))
     approximation, report = None, None
-    spared = None if regression_prompts is None else listed_prompts(regression_prompts)
+    prompts = None if regression_prompts is None else listed_prompts(regression_prompts)
     options: dict[str, Any] = {
         "budget": budget_of(steering) if budget is None else budget,
-        "regression_prompts": spared,
+        "regression_prompts": prompts,
         "instruction": asked.addressed(instruction),
         "seed": seed,
     }

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
+from inspect import signature
 from typing import Any
 
 import torch
@@ -70,6 +71,9 @@ def fit(
         judged=judged,
     )
     return steering
+
+
+FIT_OPTIONS = signature(fit).parameters.keys() - {"settings"}
 
 
 @torch.inference_mode(False)
